@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from bcdl.artifact import file, interpreter
-from bcdl.artifact.limits import MAX_FILE_BYTES
+from bcdl.codec import file
 from bcdl.errors import FormatError, require
+from bcdl.graph import interpreter
+from bcdl.graph.limits import MAX_FILE_BYTES
 from bcdl.storage import write_atomically
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ class CompressedModel:
     def class_names(self) -> tuple[str, ...]:
         """One name for each output: its number, unless the data set named it."""
         outputs = prod(self.program.output_shape[:1])
-        return self.program.signature.class_names or tuple(map(str, range(outputs)))
+        return self.program.output_names or tuple(map(str, range(outputs)))
 
     def predict(self, x: ArrayLike) -> NDArray[np.float32]:
         """Logits for a batch of examples. Each may also be flat, or have extra axes of size 1."""
@@ -62,7 +63,7 @@ class CompressedModel:
 
     def to_torch(self) -> "nn.Module":
         """A module that takes what `predict` takes, as a float tensor."""
-        from bcdl.export.module import ProgramModule
+        from bcdl.capture.module import ProgramModule
 
         return ProgramModule(self.program).eval()
 

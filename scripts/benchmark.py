@@ -22,14 +22,14 @@ import numpy as np
 import textbook
 import torch
 
-from bcdl.artifact.program import Signature
-from bcdl.compression.lower import lower
-from bcdl.compression.shrink import live_units
+from bcdl.capture.lower import lower
 from bcdl.data import mnist
 from bcdl.data.examples import Examples
+from bcdl.graph.program import Signature
 from bcdl.methods.convert import convert, noisy_layers
 from bcdl.nets.lenet import LeNet5, LeNet300
 from bcdl.training.loop import fit
+from bcdl.training.narrow import live_units
 from bcdl.training.recipe import Recipe
 
 FULL_WIDTH = Recipe(remove_dead=False)

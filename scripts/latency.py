@@ -15,10 +15,10 @@ import onnxruntime
 import torch
 
 import bcdl
-from bcdl.artifact.ops import Conv
-from bcdl.artifact.program import Program
-from bcdl.compression.lower import lower
+from bcdl.capture.lower import lower
 from bcdl.export import onnx
+from bcdl.graph.ops import Conv
+from bcdl.graph.program import Program
 from bcdl.nets.lenet import LeNet5, LeNet300
 
 BATCHES = (1, 256)

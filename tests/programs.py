@@ -5,8 +5,10 @@ from typing import get_args
 
 import numpy as np
 
-from bcdl.artifact import ops
-from bcdl.artifact.program import PIXEL_SCALE, PIXEL_SHIFT, Node, Program, Signature
+from bcdl.graph import ops
+from bcdl.graph.program import PIXEL_SCALE, PIXEL_SHIFT, Node, Program, Signature
+from bcdl.graph.weights import QuantisedWeights
+from bcdl.tasks.task import Task
 
 CONSTANTS = {"clip": (-0.5, 1.25), "leaky_relu": (0.125,), "elu": (0.75,)}
 ACTIVATIONS = [
@@ -18,11 +20,12 @@ NAMES = ("猫", 'say "hi"\\', "what??/", "*/ end /*", "é1\n%s", "", "Ωμέγα
 class Builder:
     """Each method adds an op, and returns the number of its value. The input is value 0."""
 
-    def __init__(self, signature, seed=0):
+    def __init__(self, signature, seed=0, names=()):
+        self.task = Task(names=names) if names else None
         self.signature, self.nodes, self.rng = signature, [], np.random.default_rng(seed)
 
     def program(self, output_shape=None):
-        return Program(self.signature, tuple(self.nodes), output_shape or self.shape(-1))
+        return Program(self.signature, tuple(self.nodes), output_shape or self.shape(-1), self.task)
 
     def shape(self, x):
         return Program(self.signature, tuple(self.nodes), ()).shapes[x]
@@ -38,7 +41,7 @@ class Builder:
         norm = max(1, np.linalg.norm(values.reshape(shape[0], -1), axis=1).mean())
         exponents = self.rng.integers(0, 2, shape[0] if row_steps else 1) - int(np.log2(norm))
         bias = (self.rng.integers(-9, 10, shape[0]) / 16).astype(np.float32)
-        return ops.Weights(values, np.exp2(exponents).astype(np.float32), bias, 1 / 16)
+        return QuantisedWeights(values, np.exp2(exponents).astype(np.float32), bias, 1 / 16)
 
     def dense(self, x, outputs, **options):
         return self.add(ops.Dense(self.weights((outputs, *self.shape(x)), **options)), x)
@@ -113,7 +116,7 @@ def every_op():
 
 def residual():
     """Colour images with their channels last, through blocks whose branches lost channels."""
-    b = Builder(Signature((12, 10, 3), "channels_last", pixels=True, class_names=NAMES))
+    b = Builder(Signature((12, 10, 3), "channels_last", pixels=True), names=NAMES)
     same = {"padding": ((1, 1), (1, 1))}
     x = b.relu(b.conv(b.scale_pixels(), 6, (3, 3), **same))
     x = b.relu(b.add(ops.Add(), b.conv(b.relu(b.conv(x, 4, (3, 3), **same)), 6, (3, 3), **same), x))

@@ -16,7 +16,7 @@ from bcdl.commands.compose import read_config
 from bcdl.commands.job import Job
 from bcdl.commands.records import read_json, trained_run
 from bcdl.commands.schema import Config, Group
-from bcdl.data.examples import Dataset
+from bcdl.data.dataset import Dataset
 from bcdl.errors import BcdlError, require
 from bcdl.methods.convert import convert, freeze, noisy_layers
 from bcdl.nets.weights import load_weights
@@ -96,7 +96,7 @@ def trained_model(run: Path, dataset: Dataset) -> nn.Module:
 
 
 def class_names(dataset: Dataset) -> list[str]:
-    return list(dataset.signature.class_names or map(str, range(dataset.classes)))
+    return list(dataset.task.named(dataset.outputs))
 
 
 def check_fit(
@@ -136,7 +136,7 @@ def _target(group: Group, key: str) -> tuple[Any, dict[str, Any]]:
 def _net(group: Group, dataset: Dataset, key: str) -> tuple[nn.Module, float | None]:
     target, options = _target(group, key)
     allowed = parameters(target) | parameters(_drawn)
-    given = {"shape": dataset.signature.net_shape, "classes": dataset.classes}
+    given = {"shape": dataset.signature.net_shape, "classes": dataset.outputs}
     for name in given:
         allowed.pop(name, None)
         require(name not in options, f"{key}.{name} comes from the data. Leave it out.")

@@ -13,7 +13,7 @@ from bcdl.commands.records import trained_run, write_json
 from bcdl.commands.table import dashed, percent, print_table
 from bcdl.compression import pipeline
 from bcdl.compression.summary import summarise
-from bcdl.data.examples import Dataset
+from bcdl.data.dataset import Dataset
 
 
 def main(job: Job) -> float:
@@ -35,6 +35,7 @@ def compress(job: Job, model: nn.Module, dataset: Dataset) -> float:
         example_of(dataset),
         config.settings,
         signature=dataset.signature,
+        task=dataset.task,
         train=dataset.train,
         val=dataset.val,
         teacher=logits,

@@ -11,7 +11,8 @@ from bcdl.commands.files import open_model
 from bcdl.commands.job import Job
 from bcdl.commands.records import trained_run, write_json
 from bcdl.commands.table import percent, print_table
-from bcdl.data.examples import Dataset, Examples
+from bcdl.data.dataset import Dataset
+from bcdl.data.examples import Examples
 from bcdl.errors import require
 from bcdl.training.metrics import Scores, evaluate, evaluate_file
 

@@ -13,7 +13,7 @@ from bcdl.commands.records import read_json, trained_run
 from bcdl.commands.schema import Config
 from bcdl.commands.table import percent
 from bcdl.commands.train import fit_into
-from bcdl.data.examples import Dataset
+from bcdl.data.dataset import Dataset
 from bcdl.methods.none import NoneLayer
 from bcdl.storage import write_atomically
 from bcdl.training.metrics import outputs

@@ -14,20 +14,20 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
+from bcdl.capture.lower import lower
 from bcdl.commands.arguments import command_line, shown
 from bcdl.commands.build import build_model, class_names, example_of, job_dataset, seed_everything
 from bcdl.commands.job import Job
 from bcdl.commands.records import read_json, write_json
 from bcdl.commands.schema import Config, flatten
 from bcdl.commands.table import dashed, percent, print_table
-from bcdl.compression.lower import lower
-from bcdl.compression.shrink import live_units
-from bcdl.data.examples import Dataset
+from bcdl.data.dataset import Dataset
 from bcdl.errors import require
 from bcdl.methods.convert import noisy_layers
 from bcdl.storage import write_atomically
 from bcdl.training.loop import Epoch, fit
 from bcdl.training.metrics import evaluate
+from bcdl.training.narrow import live_units
 
 
 def main(job: Job) -> float:
@@ -53,9 +53,9 @@ def train(job: Job, dataset: Dataset) -> float:
     # What compression cannot handle should be named now, not after hours of training.
     program = lower(model, example_of(dataset), dataset.signature)
     require(
-        program.output_shape == (dataset.classes,),
+        program.output_shape == (dataset.outputs,),
         f"The net gives outputs of shape {program.output_shape} for each example, but the data "
-        f"has {dataset.classes} classes. Give its last layer {dataset.classes} outputs.",
+        f"has {dataset.outputs} classes. Give its last layer {dataset.outputs} outputs.",
     )
     require(
         not program.ends_in_softmax,

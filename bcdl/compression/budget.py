@@ -5,11 +5,11 @@ from math import exp, log
 
 import numpy as np
 
-from bcdl.artifact.file import encode
-from bcdl.artifact.program import Program
+from bcdl.codec.file import encode
 from bcdl.compression.plain import last_passing
 from bcdl.compression.quantize import rounded
-from bcdl.compression.shrink import is_constant
+from bcdl.graph.program import Program
+from bcdl.graph.shrink import is_constant
 
 _ARRIVAL = 0.6  # the share of the run in which the size glides down to the budget
 _HEADROOM = 0.04  # a size falls by about this share as the rate does, and weights never come back

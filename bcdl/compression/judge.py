@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-from bcdl.artifact.ops import Activation
-from bcdl.artifact.program import Program
+from bcdl.capture.module import ProgramModule
 from bcdl.data.examples import Examples
 from bcdl.errors import require
-from bcdl.export.module import ProgramModule
+from bcdl.graph.ops import Activation
+from bcdl.graph.program import Program
 from bcdl.training.metrics import outputs
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # (outputs, targets) -> the mean over the batch

@@ -7,19 +7,20 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from bcdl.artifact.file import encode
-from bcdl.artifact.program import Program, Signature
+from bcdl.capture.module import ProgramModule
+from bcdl.codec.file import encode
 from bcdl.compression.judge import Judge, Loss
 from bcdl.compression.plain import Plain, compress_plainly
 from bcdl.compression.prune import Trained
 from bcdl.compression.quantize import Quantizer, largest
 from bcdl.compression.settings import Settings
-from bcdl.compression.shrink import is_constant
 from bcdl.compression.tune import Tuner
 from bcdl.data.examples import Examples
 from bcdl.errors import BcdlError, require
-from bcdl.export.module import ProgramModule
+from bcdl.graph.program import Program, Signature
+from bcdl.graph.shrink import is_constant
 from bcdl.model import CompressedModel
+from bcdl.tasks.task import Task
 from bcdl.training.metrics import outputs
 
 _USUAL_POINTS = 0.5  # what fine-tuning may add to the validation error when no budget is given
@@ -49,6 +50,7 @@ def run(
     settings: Settings,
     *,
     signature: Signature | None = None,
+    task: Task | None = None,
     train: Examples | None = None,
     val: Examples | None = None,
     teacher: Tensor | None = None,
@@ -62,6 +64,7 @@ def run(
         "max_error_increase is measured on validation data. Pass data too.",
     )
     trained = Trained.of(model, example, signature)
+    trained = replace(trained, dense=replace(trained.dense, task=task))
     judge = None if val is None else Judge(trained.dense, val, loss)
     if judge and train:
         judge.check(train)

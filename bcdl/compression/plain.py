@@ -6,15 +6,15 @@ from math import inf
 
 import numpy as np
 
-from bcdl.artifact.file import encode
-from bcdl.artifact.program import Program
+from bcdl.codec.file import encode
 from bcdl.compression.judge import Judge
 from bcdl.compression.prune import Trained, name_of
 from bcdl.compression.quantize import Quantizer
 from bcdl.compression.settings import Settings
-from bcdl.compression.shrink import is_constant, shrink
 from bcdl.data.examples import Examples
 from bcdl.errors import require
+from bcdl.graph.program import Program
+from bcdl.graph.shrink import is_constant, shrink
 
 # Steps in posterior standard deviations, from fine to coarse.
 FACTORS = (2 ** np.arange(-6, 8, 0.125)).tolist()

@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from bcdl.artifact.ops import Array, Layer
-from bcdl.artifact.program import Program, Signature
-from bcdl.compression.aten import as_array
-from bcdl.compression.lower import lower
+from bcdl.capture.calls import as_array
+from bcdl.capture.lower import lower
 from bcdl.errors import require
+from bcdl.graph.ops import Layer
+from bcdl.graph.program import Program, Signature
+from bcdl.graph.weights import Array
 from bcdl.methods.convert import freeze, noisy_layers, unwrap
 
 # Log alpha starts at -9. A score below this says that training never moved it.

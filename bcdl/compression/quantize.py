@@ -8,16 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bcdl.artifact import interpreter
-from bcdl.artifact.limits import MAX_MAGNITUDE
-from bcdl.artifact.ops import Array, Layer, Weights, along_channels
-from bcdl.artifact.program import Program
-from bcdl.artifact.steps import snap
-from bcdl.compression.aten import as_array
+from bcdl.capture.calls import as_array
+from bcdl.capture.module import ProgramModule
 from bcdl.compression.prune import Trained
-from bcdl.compression.shrink import shrink
 from bcdl.data.examples import Examples
-from bcdl.export.module import ProgramModule
+from bcdl.graph import interpreter
+from bcdl.graph.limits import MAX_MAGNITUDE
+from bcdl.graph.ops import Layer
+from bcdl.graph.program import Program
+from bcdl.graph.shrink import shrink
+from bcdl.graph.steps import snap
+from bcdl.graph.weights import Array, FloatWeights, QuantisedWeights, Weights, along_channels
 
 _CALIBRATION_EXAMPLES = 1024
 _CALIBRATION_BATCH = 32
@@ -87,7 +88,7 @@ class Quantizer:
                 bias_step = float(np.abs(old.bias).max()) / max(
                     4096, 8 * float(np.abs(values).max())
                 )
-            weights[index] = Weights(values, step, old.bias, bias_step or float(step.min()))
+            weights[index] = FloatWeights(values, step, old.bias, bias_step or float(step.min()))
         return self.program.with_weights(weights)
 
 
@@ -105,8 +106,8 @@ def rounded(
         old = layer.weights
         step = snap(old.step)
         exact = old.real / along_channels(step, old.values.ndim)
-        new = replace(
-            old, values=np.clip(np.rint(exact), -limit, limit).astype(np.int32), step=step
+        new = QuantisedWeights(
+            np.clip(np.rint(exact), -limit, limit).astype(np.int32), step, old.bias, old.bias_step
         )
         if inputs:
             new = replace(new, bias=old.bias - _mean_shift(layer, new, inputs[index].mean))
@@ -122,7 +123,7 @@ def _round_bias(weights: Weights) -> Weights:
 
 
 def _mean_shift(layer: Layer, new: Weights, mean_input: Array) -> Array:
-    change = Weights(new.real - layer.weights.real, np.ones(1, np.float32), 0 * new.bias)
+    change = FloatWeights(new.real - layer.weights.real, np.ones(1, np.float32), 0 * new.bias)
     shift = interpreter.apply(replace(layer, weights=change), mean_input[None])
     return shift.reshape(len(new.bias), -1).mean(1)
 

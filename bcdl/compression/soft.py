@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bcdl.artifact.limits import MAX_MAGNITUDE
-from bcdl.artifact.ops import Array, Layer, Weights, along_channels
-from bcdl.artifact.steps import snap
-from bcdl.compression.aten import as_array
-from bcdl.export.module import apply_layer
+from bcdl.capture.calls import as_array
+from bcdl.capture.module import apply_layer
+from bcdl.graph.limits import MAX_MAGNITUDE
+from bcdl.graph.ops import Layer
+from bcdl.graph.steps import snap
+from bcdl.graph.weights import Array, FloatWeights, Weights, along_channels
 
 _KNEE = 0.3  # the rate of a weight is log(1 + |q| / _KNEE)
 _NOISY_FROM = 0.25  # a smaller |q| is on its way to zero, and is left in peace
@@ -61,7 +62,7 @@ class SoftLayer(nn.Module):
 
     def weights(self) -> Weights:
         width = self.log_width.exp()
-        return Weights(
+        return FloatWeights(
             as_array((self.q / width).clamp(-self.limit, self.limit)),
             as_array(self.step * width).ravel(),
             as_array(self.bias * self.bias_step),

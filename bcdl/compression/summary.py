@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from bcdl.artifact.ops import Conv, Layer
-from bcdl.artifact.program import Program
+from bcdl.capture.module import ProgramModule
 from bcdl.compression.pipeline import Outcome
 from bcdl.compression.prune import Trained, name_of
 from bcdl.data.examples import Examples
-from bcdl.export.module import ProgramModule
+from bcdl.graph.ops import Conv, Layer
+from bcdl.graph.program import Program
 from bcdl.model import CompressedModel
 from bcdl.training.metrics import Scores, evaluate, evaluate_file
 

@@ -16,17 +16,18 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
-from bcdl.artifact.ops import Origin, Weights
-from bcdl.artifact.program import Node, Program
+from bcdl.capture.module import ProgramModule
 from bcdl.compression import budget
 from bcdl.compression.judge import Judge
 from bcdl.compression.quantize import rounded
 from bcdl.compression.settings import Tuning
-from bcdl.compression.shrink import shrink
 from bcdl.compression.soft import SoftLayer
 from bcdl.data.examples import Examples
 from bcdl.errors import require
-from bcdl.export.module import ProgramModule
+from bcdl.graph.ops import Origin
+from bcdl.graph.program import Node, Program
+from bcdl.graph.shrink import shrink
+from bcdl.graph.weights import FloatWeights, Weights
 from bcdl.methods.dropout import keep_mask
 from bcdl.training import checkpoint as checkpoints
 from bcdl.training.stepper import Stepper, adam, shuffled
@@ -182,7 +183,7 @@ def _widened(program: Program, small: Program) -> Program:
         values, bias, step = np.zeros_like(old.values), np.zeros_like(old.bias), old.step.copy()
         values[np.ix_(rows, columns)], bias[rows] = new.values, new.bias
         step[rows if len(step) > 1 else 0] = new.step if len(step) > 1 else new.step[0]
-        weights[int(name)] = Weights(values, step, bias, new.bias_step)
+        weights[int(name)] = FloatWeights(values, step, bias, new.bias_step)
     return program.with_weights(weights)
 
 
@@ -195,6 +196,6 @@ def _packed(program: Program) -> dict[int, Any]:
 
 def _unpacked(packed: dict[int, Any]) -> dict[int, Weights]:
     return {
-        index: Weights(values.numpy(), step.numpy(), bias.numpy(), bias_step)
+        index: FloatWeights(values.numpy(), step.numpy(), bias.numpy(), bias_step)
         for index, (values, step, bias, bias_step) in packed.items()
     }

@@ -12,10 +12,11 @@ from filelock import FileLock
 from torchvision import datasets
 from torchvision.datasets.utils import download_and_extract_archive
 
-from bcdl.artifact.program import Layout, Signature
-from bcdl.data.examples import Dataset
+from bcdl.data.dataset import Dataset
 from bcdl.data.splits import assemble
 from bcdl.errors import BcdlError
+from bcdl.graph.program import Layout, Signature
+from bcdl.tasks.task import Task
 
 _TIMEOUT_SECONDS = 30
 # What torchvision raises for a file that is missing, cut short or not what its name says.
@@ -55,8 +56,10 @@ def _load(
     inputs = {split: np.ascontiguousarray(part.data) for split, part in parts.items()}
     targets = {split: np.asarray(part.targets) for split, part in parts.items()}
     names = tuple(parts["train"].classes)
-    signature = Signature(inputs["train"].shape[1:], layout, True, names)
-    return assemble(inputs, targets, signature, len(names), val_size=val_size, limit=limit)
+    signature = Signature(inputs["train"].shape[1:], layout, True)
+    return assemble(
+        inputs, targets, signature, Task(names=names), len(names), val_size=val_size, limit=limit
+    )
 
 
 def _read(source: _Source, root: Path) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Examples as tensors, and the three splits of a data set."""
+"""Examples as tensors."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bcdl.artifact.program import PIXEL_SCALE, PIXEL_SHIFT, Signature
 from bcdl.errors import require
+from bcdl.graph.program import PIXEL_SCALE, PIXEL_SHIFT, Signature
 
 _SPLIT_SEED = 0  # not the job's seed: every job must hold out the same examples
 _DEVICE_BYTES = 1 << 31  # larger inputs stay where they are, and move a batch at a time
@@ -87,22 +87,3 @@ class Examples:
         # RandomState's stream is frozen, so the split outlives numpy and torch versions.
         order = torch.from_numpy(np.random.RandomState(_SPLIT_SEED).permutation(len(self)))
         return self.subset(order[count:].sort().values), self.subset(order[:count].sort().values)
-
-
-@dataclass(frozen=True, eq=False)
-class Dataset:
-    """Targets are class numbers from 0. `fingerprint` changes whenever the data does."""
-
-    train: Examples
-    val: Examples
-    test: Examples
-    classes: int
-    fingerprint: str
-
-    @property
-    def signature(self) -> Signature:
-        return self.train.signature
-
-    def to(self, device: torch.device) -> "Dataset":
-        train, val, test = (part.to(device) for part in (self.train, self.val, self.test))
-        return replace(self, train=train, val=val, test=test)

@@ -8,13 +8,14 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from bcdl.artifact.program import Signature
 from bcdl.data.arrays import allocate
-from bcdl.data.examples import Dataset
+from bcdl.data.dataset import Dataset
 from bcdl.data.images import entries, find_images, measure, read_image
 from bcdl.data.labels import number_classes
 from bcdl.data.splits import assemble
 from bcdl.errors import BcdlError, require
+from bcdl.graph.program import Signature
+from bcdl.tasks.task import Task
 
 _SPLITS = {
     "train": ("train", "training"),
@@ -45,9 +46,9 @@ def load(
     classes = number_classes(labels)
     shape = _shape(files["train"], size, channels)
     if shape[2] == 1:
-        signature = Signature(shape[:2], "grey", True, classes.names)
+        signature = Signature(shape[:2], "grey", True)
     else:
-        signature = Signature(shape, "channels_last", True, classes.names)
+        signature = Signature(shape, "channels_last", True)
     inputs = {}
     for split, paths in files.items():
         inputs[split] = allocate((len(paths), *signature.shape), np.uint8)
@@ -57,6 +58,7 @@ def load(
         inputs,
         classes.targets,
         signature,
+        Task(names=classes.names),
         classes.total,
         val_size=val_size,
         test_size=test_size,

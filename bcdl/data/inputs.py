@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from bcdl.artifact.program import Signature
 from bcdl.data.arrays import cast, check_finite, check_numeric
 from bcdl.data.images import MODES, find_images, read_image
 from bcdl.errors import BcdlError, require
+from bcdl.graph.program import Signature
 
 Batch = tuple[list[str], np.ndarray]
 _BATCH_SIZE = 128

@@ -4,9 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
-from bcdl.artifact.program import Signature
-from bcdl.data.examples import Dataset
+from bcdl.data.dataset import Dataset
 from bcdl.data.splits import assemble
+from bcdl.graph.program import Signature
+from bcdl.tasks.task import Task
 
 
 def load(val_size: float = 5000, limit: int | None = None) -> Dataset:
@@ -14,4 +15,4 @@ def load(val_size: float = 5000, limit: int | None = None) -> Dataset:
         inputs = {split: file[f"x_{split}"] for split in ("train", "test")}
         targets = {split: file[f"y_{split}"] for split in inputs}
     signature = Signature((28, 28), "grey", pixels=True)
-    return assemble(inputs, targets, signature, 10, val_size=val_size, limit=limit)
+    return assemble(inputs, targets, signature, Task(), 10, val_size=val_size, limit=limit)

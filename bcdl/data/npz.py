@@ -8,12 +8,13 @@ from zipfile import BadZipFile, ZipFile
 import numpy as np
 from numpy.lib import format as npy
 
-from bcdl.artifact.program import Layout, Signature
 from bcdl.data.arrays import allocate, cast, check_finite, check_numeric, chunks
-from bcdl.data.examples import Dataset
+from bcdl.data.dataset import Dataset
 from bcdl.data.labels import number_classes, one_label_each
 from bcdl.data.splits import assemble
 from bcdl.errors import BcdlError, require, suggest
+from bcdl.graph.program import Layout, Signature
+from bcdl.tasks.task import Task
 
 _LAYOUTS: dict[str, Layout] = {
     "grey": "grey",
@@ -59,7 +60,8 @@ def load(
     return assemble(
         inputs,
         classes.targets,
-        Signature(shape, _layout(shape, layout), scaled, classes.names),
+        Signature(shape, _layout(shape, layout), scaled),
+        Task(names=classes.names),
         classes.total,
         val_size=val_size,
         test_size=test_size,

@@ -6,16 +6,19 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from bcdl.artifact.program import Signature
-from bcdl.data.examples import Dataset, Examples
+from bcdl.data.dataset import Dataset
+from bcdl.data.examples import Examples
 from bcdl.errors import BcdlError, require
+from bcdl.graph.program import Signature
+from bcdl.tasks.task import Task
 
 
 def assemble(
     inputs: Mapping[str, np.ndarray],
     targets: Mapping[str, np.ndarray],
     signature: Signature,
-    classes: int,
+    task: Task,
+    outputs: int,
     *,
     val_size: float,
     test_size: float = 0,
@@ -32,7 +35,7 @@ def assemble(
         f"data.limit={limit} must be a whole number above 0, or null for every example.",
     )
     splits = {}
-    digest = hashlib.sha256(repr((signature.shape, signature.class_names)).encode())
+    digest = hashlib.sha256(repr((signature.shape, task.names)).encode())
     for name, x in sorted(inputs.items()):
         y = targets[name].astype(np.int64)
         splits[name] = Examples.whole(torch.from_numpy(x), torch.from_numpy(y), signature)
@@ -46,7 +49,7 @@ def assemble(
             except BcdlError as error:
                 raise BcdlError(f"data.{name}_size: {error}") from error
     train, val, test = (_at_most(splits[name], limit) for name in ("train", "val", "test"))
-    return Dataset(train, val, test, classes, digest.hexdigest()[:16])
+    return Dataset(train, val, test, task, outputs, digest.hexdigest()[:16])
 
 
 def _hold_out_by_class(examples: Examples, size: float) -> tuple[Examples, Examples]:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bcdl.artifact.ops import Array
-from bcdl.artifact.program import Program
+from bcdl.graph.program import Program
+from bcdl.graph.weights import Array
 from bcdl.storage import write_atomically
 
 

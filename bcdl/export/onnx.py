@@ -9,10 +9,11 @@ from numpy.typing import ArrayLike
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from bcdl import __version__
-from bcdl.artifact import ops
-from bcdl.artifact.ops import Shape, along_channels
-from bcdl.artifact.program import Program
 from bcdl.export.footprint import Footprint, narrowest, write_for_runtime
+from bcdl.graph import ops
+from bcdl.graph.ops import Shape
+from bcdl.graph.program import Program
+from bcdl.graph.weights import Array, Weights, along_channels
 
 OPSET, IR_VERSION = 20, 9  # the first with Gelu
 
@@ -60,7 +61,7 @@ def _model(program: Program) -> ModelProto:
         producer_name="bcdl",
         producer_version=__version__,
     )
-    helper.set_model_props(model, {"class_names": json.dumps(signature.class_names)})
+    helper.set_model_props(model, {"class_names": json.dumps(program.output_names)})
     return model
 
 
@@ -76,7 +77,7 @@ class _Graph:
         self.nodes.append(helper.make_node(kind, inputs, [name], **attributes))
         return name
 
-    def constant(self, array: ops.Array) -> str:
+    def constant(self, array: Array) -> str:
         name = f"c{len(self.constants)}"
         self.constants.append(numpy_helper.from_array(array, name))
         return name
@@ -133,7 +134,7 @@ class _Graph:
                 return self.node("Concat", x, *others, axis=1)
         assert_never(op)
 
-    def parameters(self, weights: ops.Weights) -> tuple[str, str]:
+    def parameters(self, weights: Weights) -> tuple[str, str]:
         # onnxruntime folds Cast and Mul into a constant when it loads the file. It keeps
         # DequantizeLinear, and would run that on every call.
         values = self.node("Cast", self.constant(narrowest(weights.values)), to=TensorProto.FLOAT)
@@ -143,7 +144,7 @@ class _Graph:
     def gather(self, x: str, positions: ArrayLike, axis: int) -> str:
         return self.node("Gather", x, self.constant(np.asarray(positions, np.int32)), axis=axis)
 
-    def select(self, x: str, shape: Shape, channels: ops.Array) -> str:
+    def select(self, x: str, shape: Shape, channels: Array) -> str:
         if len(shape) > 1:
             return self.gather(x, channels, axis=1)
         # onnxruntime is several times faster at gathering whole rows than single floats.

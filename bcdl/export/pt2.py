@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
-from bcdl.artifact.program import Program
+from bcdl.capture.module import ProgramModule
 from bcdl.export.footprint import Footprint, write_for_runtime
-from bcdl.export.module import ProgramModule
+from bcdl.graph.program import Program
 
 
 def write(program: Program, folder: Path) -> Footprint:
@@ -23,6 +23,6 @@ def write(program: Program, folder: Path) -> Footprint:
         module, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
     )
     archive = io.BytesIO()
-    names = {"class_names": json.dumps(program.signature.class_names)}
+    names = {"class_names": json.dumps(program.output_names)}
     torch.export.save(exported, archive, extra_files=names)
     return write_for_runtime(program, folder / "model.pt2", archive.getvalue())

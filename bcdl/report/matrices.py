@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.colors import to_rgb
 from PIL import Image
 
-from bcdl.artifact.program import Program
+from bcdl.graph.program import Program
 from bcdl.report.canvas import BLUE, ORANGE, data_uri
 from bcdl.report.jobs import Json
 

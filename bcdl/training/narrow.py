@@ -4,14 +4,39 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bcdl.artifact.ops import Mask
+from bcdl.graph.ops import Mask
+from bcdl.graph.program import Program
+from bcdl.graph.shrink import needed_units
+from bcdl.graph.weights import FloatWeights
 from bcdl.methods.base import NoisyLayer
 from bcdl.methods.convert import noisy_layers
 
 Units = Mapping[str, tuple[Mask, Mask]]  # each layer's live rows and columns
+
+
+def live_units(program: Program, model: nn.Module) -> Units:
+    """The rows and columns that training still has to compute, for each layer that can prune."""
+    noisy, kept, silent = noisy_layers(model), {}, {}
+    names = {index: layer.origin.name for index, layer in program.layers.items() if layer.origin}
+    for index, name in names.items():
+        old = program.layers[index].weights
+        alive = np.ones(old.values.shape, bool)
+        if name in noisy and (posterior := noisy[name].posterior()).score is not None:
+            weights = (posterior.score < noisy[name].threshold).expand_as(posterior.mean)
+            alive = weights.cpu().numpy().reshape(alive.shape)
+            if posterior.bias_score is not None:
+                silent[index] = ~np.asarray(alive.reshape(len(alive), -1).any(1))
+        kept[index] = FloatWeights.of(alive.astype(np.float32), old.bias)
+    units: dict[str, tuple[Mask, Mask]] = {}
+    for index, (made, read) in needed_units(program.with_weights(kept), silent).items():
+        if names.get(index) in noisy:
+            rows, columns = units.get(names[index], (made, read))  # a layer may run twice
+            units[names[index]] = (rows | made, columns | read)
+    return units
 
 
 @contextmanager

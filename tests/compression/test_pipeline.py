@@ -9,13 +9,13 @@ import torch.nn.functional as F
 from torch import nn
 
 import bcdl
-from bcdl.artifact import interpreter
 from bcdl.compression import pipeline, tune
 from bcdl.compression.prune import Trained
 from bcdl.compression.quantize import Quantizer
 from bcdl.compression.settings import Settings, Tuning
 from bcdl.compression.summary import estimated_rates, summarise
 from bcdl.data import mnist
+from bcdl.graph import interpreter
 from bcdl.training.loop import fit
 from bcdl.training.metrics import evaluate, evaluate_file
 from bcdl.training.recipe import Recipe

@@ -4,16 +4,17 @@ import numpy as np
 import pytest
 import torch
 
-from bcdl.artifact.limits import MAX_MAGNITUDE
-from bcdl.artifact.ops import Dense, Weights
 from bcdl.compression import soft
+from bcdl.graph.limits import MAX_MAGNITUDE
+from bcdl.graph.ops import Dense
+from bcdl.graph.weights import FloatWeights
 
 STEP = 0.25
 
 
 def soft_layer(hard, limit):
     values = np.random.default_rng(0).normal(0, 2, (5, 7)).astype(np.float32)
-    weights = Weights(values, np.float32([STEP]), np.zeros(5, np.float32), STEP)
+    weights = FloatWeights(values, np.float32([STEP]), np.zeros(5, np.float32), STEP)
     return soft.SoftLayer(Dense(weights), hard, price=0.1, limit=limit)
 
 

@@ -70,7 +70,7 @@ def test_archives_put_in_place_by_hand_need_no_network(
     for file, content in archives.items():
         (raw / file).write_bytes(content)
     data = load(tmp_path, val_size=5)
-    assert (len(data.train), data.classes, data.signature.class_names[1]) == (15, 10, name)
+    assert (len(data.train), data.outputs, data.task.names[1]) == (15, 10, name)
     np.testing.assert_array_equal(data.test.inputs, IMAGES[:6])
     np.testing.assert_array_equal(data.test.labels, LABELS[:6])
     assert not server.requests
@@ -120,4 +120,4 @@ def test_cifar10(tmp_path, monkeypatch):
     data = downloads.cifar10(tmp_path, val_size=2)
     x, y = data.test.batch(slice(None))
     np.testing.assert_allclose(x, planes / 127.5 - 1, atol=1e-6)
-    assert (y.tolist(), len(data.train), data.signature.class_names[2]) == ([3, 1, 4, 1], 18, "c")
+    assert (y.tolist(), len(data.train), data.task.names[2]) == ([3, 1, 4, 1], 18, "c")

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from bcdl.artifact.program import Signature
 from bcdl.data import arrays, image_folder
 from bcdl.data.images import measure, read_image
 from bcdl.data.inputs import read_inputs
 from bcdl.errors import BcdlError
+from bcdl.graph.program import Signature
 
 GREY = np.random.default_rng(0).integers(0, 256, (6, 9), dtype=np.uint8)
 
@@ -75,7 +75,8 @@ def test_a_folder_as_people_keep_it(tmp_path):
     save(tmp_path / "preview.png")
     (tmp_path / "empty").mkdir()
     data = image_folder.load(tmp_path)
-    assert data.signature == Signature((10, 20, 3), "channels_last", True, ("café", "train", "猫"))
+    assert data.signature == Signature((10, 20, 3), "channels_last", True)
+    assert data.task.names == ("café", "train", "猫")
     assert (len(data.train), len(data.val), len(data.test)) == (8, 1, 1)
     assert np.bincount(data.train.targets).tolist() == [3, 3, 4]
 

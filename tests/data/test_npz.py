@@ -98,7 +98,7 @@ def test_labels_become_numbers_from_zero_and_keep_their_names(load, y, names):
     data = load(y=y)
     assert data.test.labels.tolist() == Y[40:].tolist()
     assert data.test.labels.dtype == torch.int64
-    assert (data.classes, data.signature.class_names) == (3, names)
+    assert (data.outputs, data.task.names) == (3, names)
 
 
 def test_a_validation_split_in_the_file_is_used(load):

@@ -9,8 +9,8 @@ from programs import BY_HAND, every_op, inputs_for, random_program
 from runtimes import in_c, in_onnxruntime, in_torch
 
 import bcdl
-from bcdl.artifact import ops
-from bcdl.artifact.interpreter import predict
+from bcdl.graph import ops
+from bcdl.graph.interpreter import predict
 
 RESULTS = sorted((Path(__file__).parents[2] / "docs/results").glob("*.bcdl"))
 RUNTIMES = [in_c, in_onnxruntime, in_torch]

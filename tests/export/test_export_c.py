@@ -9,10 +9,10 @@ from programs import NAMES, Builder, every_op, inputs_for, residual, small_lenet
 from runtimes import STRICT, build_and_run, in_c
 
 from bcdl import BcdlError
-from bcdl.artifact import ops
-from bcdl.artifact.interpreter import predict
-from bcdl.artifact.program import Signature
 from bcdl.export import c
+from bcdl.graph import ops
+from bcdl.graph.interpreter import predict
+from bcdl.graph.program import Signature
 
 
 def symbols(folder, *options):
@@ -99,7 +99,7 @@ int main(void) {
 
 @pytest.mark.parametrize("name", ["a\0b", "é" * 2048])
 def test_a_name_that_c_cannot_hold_is_refused(name, tmp_path):
-    b = Builder(Signature((2,), class_names=(name, "dog")))
+    b = Builder(Signature((2,)), names=(name, "dog"))
     b.relu(0)
     with pytest.raises(BcdlError, match="Rename the class"):
         c.write(b.program(), tmp_path)

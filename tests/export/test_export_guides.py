@@ -13,7 +13,7 @@ import pytest
 from programs import every_op, residual, small_lenet
 
 import bcdl
-from bcdl.artifact.file import encode
+from bcdl.codec.file import encode
 from bcdl.export import onnx, pt2
 
 ROOT = Path(__file__).parents[2]

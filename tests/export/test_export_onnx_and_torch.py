@@ -9,10 +9,10 @@ import pytest
 from programs import NAMES, Builder, every_op, inputs_for, residual, small_lenet
 from runtimes import open_session
 
-from bcdl.artifact.interpreter import predict
-from bcdl.artifact.program import Signature
 from bcdl.export import onnx, pt2
 from bcdl.export.footprint import narrowest
+from bcdl.graph.interpreter import predict
+from bcdl.graph.program import Signature
 
 
 def test_onnx_copied_elsewhere_alone_runs_at_any_batch_size(tmp_path):

@@ -8,8 +8,8 @@ import numpy as np
 import yaml
 from programs import Builder
 
-from bcdl.artifact import file
-from bcdl.artifact.program import Signature
+from bcdl.codec import file
+from bcdl.graph.program import Signature
 
 CALIBRATION = [
     {"confidence": 0, "accuracy": 0, "count": 0},

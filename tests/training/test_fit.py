@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from bcdl.compression.lower import lower
-from bcdl.compression.shrink import live_units
+from bcdl.capture.lower import lower
 from bcdl.data.examples import Examples
 from bcdl.errors import BcdlError
 from bcdl.methods.convert import convert, kl
 from bcdl.training import checkpoint
 from bcdl.training.loop import fit
+from bcdl.training.narrow import live_units
 from bcdl.training.recipe import Recipe
 
 

@@ -8,11 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from bcdl.compression.lower import lower
-from bcdl.compression.shrink import live_units
+from bcdl.capture.lower import lower
 from bcdl.methods import gaussian, scale_mixture
 from bcdl.methods.convert import convert, kl, noisy_layers
-from bcdl.training.narrow import narrowed
+from bcdl.training.narrow import live_units, narrowed
 
 pytestmark = [
     pytest.mark.parametrize("method", ["bayes_compression", "bayes_horseshoe", "sparse_vd"]),

@@ -7,7 +7,6 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from bcdl import __version__
-from bcdl.artifact.program import Program
 from bcdl.errors import require
 from bcdl.export.c import literals
 from bcdl.export.c.schedule import (
@@ -20,6 +19,7 @@ from bcdl.export.c.schedule import (
 )
 from bcdl.export.c.tables import nbytes, tables
 from bcdl.export.footprint import Footprint, write_files
+from bcdl.graph.program import Program
 
 _POINTER_BYTES = 4  # on a 32-bit microcontroller
 
@@ -48,6 +48,7 @@ def write(program: Program, folder: Path, prefix: str = "model") -> Footprint:
             version=__version__,
             prefix=prefix,
             signature=program.signature,
+            names=program.output_names,
             output_shape=program.output_shape,
             stages=stages,
             tables=arrays,
@@ -55,7 +56,7 @@ def write(program: Program, folder: Path, prefix: str = "model") -> Footprint:
         )
         for name in ("model.c", "model.h")
     }
-    names = sum(len(name.encode()) + 1 + _POINTER_BYTES for name in program.signature.class_names)
+    names = sum(len(name.encode()) + 1 + _POINTER_BYTES for name in program.output_names)
     return Footprint(
         write_files(folder, sources),
         flash=sum(map(nbytes, arrays.values())) + names,

@@ -4,8 +4,8 @@ import string
 
 import numpy as np
 
-from bcdl.artifact.ops import Array
 from bcdl.errors import require
+from bcdl.graph.weights import Array
 
 _MAX_STRING_BYTES = 4095  # the longest literal that C99 promises to compile
 # No quote or backslash, no "?" (trigraphs), and no "*" or "/" (comments).

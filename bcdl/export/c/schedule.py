@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
-from bcdl.artifact import ops
-from bcdl.artifact.ops import Shape
-from bcdl.artifact.program import Program
+from bcdl.graph import ops
+from bcdl.graph.ops import Shape
+from bcdl.graph.program import Program
 
 
 class ChannelsFirst:

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from bcdl.artifact import ops
-from bcdl.artifact.ops import Array
 from bcdl.export.c.schedule import Step
 from bcdl.export.footprint import narrowest
+from bcdl.graph import ops
+from bcdl.graph.weights import Array
 
 Tables = dict[str, Array]
 _MAX_GAP = 255

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
-from bcdl.artifact import limits, ops
-from bcdl.artifact.program import PIXEL_SCALE, PIXEL_SHIFT, Node, Program, Signature, canonical
-from bcdl.compression.aten import Traced, translate
-from bcdl.compression.fold import fold_affines
+from bcdl.capture.aten import Traced, translate
 from bcdl.errors import BcdlError, require
+from bcdl.graph import limits, ops
+from bcdl.graph.fold import fold_affines
+from bcdl.graph.program import PIXEL_SCALE, PIXEL_SHIFT, Node, Program, Signature, canonical
 from bcdl.methods.convert import freeze
 
 _BATCH = 3  # above 1, so that a squeeze leaves the batch alone

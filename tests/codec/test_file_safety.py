@@ -11,16 +11,18 @@ import pytest
 from programs import ACTIVATIONS, Builder, inputs_for, random_program
 
 import bcdl
-from bcdl.artifact import file, limits, ops
-from bcdl.artifact.coder import Encoder
-from bcdl.artifact.interpreter import predict
-from bcdl.artifact.program import Node, Program, Signature
+from bcdl.codec import file
+from bcdl.codec.coder import Encoder
+from bcdl.graph import limits, ops
+from bcdl.graph.interpreter import predict
+from bcdl.graph.program import Node, Program, Signature
+from bcdl.graph.weights import QuantisedWeights
 
 fuzz = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "scripts/fuzz.py")))
 
 
 def tiny():
-    b = Builder(Signature((6, 5), "grey", pixels=True, class_names=("a", "é")))
+    b = Builder(Signature((6, 5), "grey", pixels=True), names=("a", "é"))
     x = b.add(ops.Pool("max", (2, 2), (2, 2)), b.relu(b.conv(0, 2, (2, 2))))
     b.dense(b.add(ops.Take(b.mask(8, 5)), b.flatten(x)), 2)
     return b.program()
@@ -89,7 +91,9 @@ def chain(shape, *steps, **signature):
 def zeros(*shape):
     """Weights that take no memory."""
     one = np.ones(1, np.float32)
-    return ops.Weights(np.broadcast_to(np.int32(0), shape), one, np.zeros(shape[0], np.float32), 1)
+    return QuantisedWeights(
+        np.broadcast_to(np.int32(0), shape), one, np.zeros(shape[0], np.float32), 1
+    )
 
 
 def forged(write):
@@ -145,8 +149,8 @@ def test_limits_on_what_is_slow_to_decode(module, constant, message, monkeypatch
 
 
 def test_a_weight_past_the_limit_is_refused(content, monkeypatch):
-    monkeypatch.setattr("bcdl.artifact.weights.MAX_MAGNITUDE", 3)
-    monkeypatch.setattr("bcdl.artifact.bulk.MAX_MAGNITUDE", 3)
+    monkeypatch.setattr("bcdl.codec.contexts.MAX_MAGNITUDE", 3)
+    monkeypatch.setattr("bcdl.codec.bulk.MAX_MAGNITUDE", 3)
     with pytest.raises(bcdl.FormatError, match=r"a weight: .* is past"):
         file.decode(content)
 
@@ -198,5 +202,5 @@ def test_a_batch_runs_in_pieces_with_the_same_result(monkeypatch):
     program = random_program(0)
     x = inputs_for(program, 5)
     whole = predict(program, x)
-    monkeypatch.setattr("bcdl.artifact.interpreter._CHUNK_FLOATS", 1)
+    monkeypatch.setattr("bcdl.graph.interpreter._CHUNK_FLOATS", 1)
     np.testing.assert_allclose(predict(program, x), whole, atol=1e-5)

@@ -2,9 +2,9 @@
 
 from math import prod
 
-from bcdl.artifact import ops
-from bcdl.artifact.program import Node, Program
 from bcdl.errors import require
+from bcdl.graph import ops
+from bcdl.graph.program import Node, Program
 
 MAX_FILE_BYTES = 1 << 30
 MAX_OPS = 1 << 12

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bcdl.artifact.ops import Array
+from bcdl.graph.weights import Array
 
 MAX_CODE = 8 * 60  # steps lie within 2^±60
 

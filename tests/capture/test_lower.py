@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from bcdl.artifact import interpreter, ops
-from bcdl.artifact.program import Signature
-from bcdl.compression.lower import lower
+from bcdl.capture.lower import lower
 from bcdl.errors import BcdlError
+from bcdl.graph import interpreter, ops
+from bcdl.graph.program import Signature
 from bcdl.methods.convert import convert, noisy_layers
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from bcdl.artifact.ops import Affine, Conv, Layer, Reshape, Weights, along_channels
-from bcdl.artifact.program import Node, Program
+from bcdl.graph.ops import Affine, Conv, Layer, Reshape
+from bcdl.graph.program import Node, Program
+from bcdl.graph.weights import FloatWeights, Weights, along_channels
 
 
 def fold_affines(program: Program) -> Program:
@@ -31,7 +32,7 @@ def _into_writer(program: Program, index: int, affine: Affine) -> dict[int, Weig
     old, scale = layer.weights, affine.scale
     values = old.values * along_channels(np.sign(scale), old.values.ndim)
     step = old.step * np.where(scale == 0, 1, np.abs(scale))
-    return {source - 1: Weights(values, step, old.bias * scale + affine.shift)}
+    return {source - 1: FloatWeights(values, step, old.bias * scale + affine.shift)}
 
 
 def _into_reader(program: Program, index: int, affine: Affine) -> dict[int, Weights] | None:
@@ -44,7 +45,7 @@ def _into_reader(program: Program, index: int, affine: Affine) -> dict[int, Weig
         if isinstance(op, Layer) and not (isinstance(op, Conv) and op.padded and affine.shift[0]):
             old = op.weights
             bias = old.bias + affine.shift * old.real.reshape(len(old.bias), -1).sum(1)
-            return {index: Weights(old.values, old.step * affine.scale, bias)}
+            return {index: FloatWeights(old.values, old.step * affine.scale, bias)}
         if not isinstance(op, Reshape):
             break
     return None

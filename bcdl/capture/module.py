@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bcdl.artifact import ops
-from bcdl.artifact.program import Program
+from bcdl.graph import ops
+from bcdl.graph.program import Program
+from bcdl.graph.weights import along_channels
 
 _ACTIVATIONS: dict[ops.ActivationKind, Callable[..., Tensor]] = {
     "relu": F.relu,
@@ -43,8 +44,8 @@ class OpModule(nn.Module):
             self.weight = nn.Parameter(torch.tensor(op.weights.real))
             self.bias = nn.Parameter(torch.tensor(op.weights.bias))
         elif isinstance(op, ops.Affine):
-            self.register_buffer("scale", torch.tensor(ops.along_channels(op.scale, rank)))
-            self.register_buffer("shift", torch.tensor(ops.along_channels(op.shift, rank)))
+            self.register_buffer("scale", torch.tensor(along_channels(op.scale, rank)))
+            self.register_buffer("shift", torch.tensor(along_channels(op.shift, rank)))
         elif isinstance(op, ops.Take | ops.Spread):
             self.register_buffer("index", torch.tensor(np.flatnonzero(op.mask)))
 

@@ -2,19 +2,20 @@
 
 import struct
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from math import prod
 from typing import Any, get_args
 
 import numpy as np
 
-from bcdl.artifact import limits, ops
-from bcdl.artifact.coder import Coder, Decoder, Encoder
-from bcdl.artifact.limits import within
-from bcdl.artifact.ops import Pair, Shape
-from bcdl.artifact.program import Layout, Node, Program, Signature, canonical
-from bcdl.artifact.weights import Grid, code_mask
+from bcdl.codec.coder import Coder, Decoder, Encoder
+from bcdl.codec.contexts import Grid, code_mask
 from bcdl.errors import require
+from bcdl.graph import limits, ops
+from bcdl.graph.limits import within
+from bcdl.graph.ops import Pair, Shape
+from bcdl.graph.program import Layout, Node, Program, Signature, canonical
+from bcdl.graph.weights import QuantisedWeights, Weights
+from bcdl.tasks.task import Task
 
 # The file stores a position in each of these lists: append only.
 _OPS = [
@@ -38,9 +39,9 @@ def write(coder: Encoder, program: Program) -> None:
         _write_op(coder, op, program, inputs[0])
     if coder.flag("reshaped", program.output_shape != program.shapes[-1]):
         _shape(coder, program.output_shape)
-    if coder.flag("named", bool(signature.class_names)):
-        require(len(signature.class_names) == program.shapes[-1][0], "each output needs a name")
-        names = [name.encode(errors="surrogatepass") for name in signature.class_names]
+    if coder.flag("named", bool(program.output_names)):
+        require(len(program.output_names) == program.shapes[-1][0], "each output needs a name")
+        names = [name.encode(errors="surrogatepass") for name in program.output_names]
         within("bytes of class names", sum(map(len, names)), limits.MAX_NAME_BYTES)
         for name in names:
             coder.natural("name", len(name))
@@ -70,7 +71,7 @@ def read(coder: Decoder) -> Program:
     output_shape = _shape(coder) if coder.flag("reshaped") else shapes[-1]
     count = within("channels", shapes[-1][0], limits.MAX_CHANNELS)
     names = _read_names(coder, count) if coder.flag("named") else ()
-    return Program(replace(signature, class_names=names), tuple(nodes), output_shape)
+    return Program(signature, tuple(nodes), output_shape, Task(names=names) if names else None)
 
 
 def _input(coder: Coder, signature: Signature) -> Signature:
@@ -175,10 +176,12 @@ def _read_names(coder: Decoder, count: int) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _placeholder(*shape: int) -> ops.Weights:
+def _placeholder(*shape: int) -> Weights:
     within("weights", prod(shape), limits.MAX_WEIGHTS)
     zero = np.zeros(1, np.float32)
-    return ops.Weights(np.broadcast_to(np.int32(0), shape), zero, np.broadcast_to(zero, shape[:1]))
+    return QuantisedWeights(
+        np.broadcast_to(np.int32(0), shape), zero, np.broadcast_to(zero, shape[:1])
+    )
 
 
 def _choice(coder: Coder, name: str, options: Sequence[Any], value: Any = None) -> Any:

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bcdl.artifact.coder import Coder, term, terms
-from bcdl.artifact.limits import MAX_MAGNITUDE, within
-from bcdl.artifact.ops import Activation, Array, Mask, Reshape, Shape, Take
-from bcdl.artifact.program import Node
+from bcdl.codec.coder import Coder, term, terms
+from bcdl.graph.limits import MAX_MAGNITUDE, within
+from bcdl.graph.ops import Activation, Mask, Reshape, Shape, Take
+from bcdl.graph.program import Node
+from bcdl.graph.weights import Array
 
 # (down, right, closeness): the later places that a nonzero weight informs.
 _NEIGHBOURS = [

@@ -5,14 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bcdl.artifact import bulk, limits, table
-from bcdl.artifact.coder import Coder, Decoder, Encoder
-from bcdl.artifact.limits import within
-from bcdl.artifact.ops import Array, Conv, Weights
-from bcdl.artifact.program import Program
-from bcdl.artifact.steps import MAX_CODE, code_of, step_of
-from bcdl.artifact.weights import Grid, code_matrix
+from bcdl.codec import bulk, table
+from bcdl.codec.coder import Coder, Decoder, Encoder
+from bcdl.codec.contexts import Grid, code_matrix
 from bcdl.errors import FormatError, require
+from bcdl.graph import limits
+from bcdl.graph.limits import within
+from bcdl.graph.ops import Conv
+from bcdl.graph.program import Program
+from bcdl.graph.steps import MAX_CODE, code_of, step_of
+from bcdl.graph.weights import Array, QuantisedWeights, Weights
 
 MAGIC = b"\xbc\xd1"
 VERSION = 1
@@ -83,7 +85,7 @@ def _decode(body: bytes) -> Program:
             values = _code_values(coder, program, index)
         else:
             values, words = bulk.read(coder, words, empty.size)
-        weights[index] = Weights(values.reshape(empty.shape), step, bias, bias_step)
+        weights[index] = QuantisedWeights(values.reshape(empty.shape), step, bias, bias_step)
     coder.finish()
     require(not len(words), "words are left over")
     return program.with_weights(weights)

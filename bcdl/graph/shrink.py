@@ -4,17 +4,17 @@ It looks only at zeros, so it serves every method. Going forward, constant chann
 into the next bias. Going backward, what is still read is marked. Then every op is sliced.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
-from torch import nn
 
-from bcdl.artifact import interpreter, ops
-from bcdl.artifact.ops import Array, Mask, Shape
-from bcdl.artifact.program import Node, Program
-from bcdl.methods.convert import noisy_layers
+from bcdl.graph import interpreter, ops
+from bcdl.graph.ops import Mask, Shape
+from bcdl.graph.program import Node, Program
+from bcdl.graph.weights import Array, Weights, along_channels
 
 
 class Slice(NamedTuple):
@@ -55,26 +55,12 @@ def is_constant(program: Program) -> bool:
     return not np.isnan(_fold_constants(program)[1][-1]).any()
 
 
-def live_units(program: Program, model: nn.Module) -> dict[str, tuple[Mask, Mask]]:
-    """The rows and columns that training still has to compute, for each layer that can prune."""
-    kept, silent = {}, [np.zeros(shape[0], bool) for shape in program.shapes]
-    noisy = noisy_layers(model)
-    names = {index: layer.origin.name for index, layer in program.layers.items() if layer.origin}
-    for index, name in names.items():
-        old = program.layers[index].weights
-        alive = np.ones(old.values.shape, bool)
-        if name in noisy and (posterior := noisy[name].posterior()).score is not None:
-            weights = (posterior.score < noisy[name].threshold).expand_as(posterior.mean)
-            alive = weights.cpu().numpy().reshape(alive.shape)
-            if posterior.bias_score is not None:
-                silent[index + 1] = ~_nonzero_rows(alive)
-        kept[index] = replace(old, values=alive)
-    units: dict[str, tuple[Mask, Mask]] = {}
-    for index, (made, read) in _slices(program.with_weights(kept), silent).items():
-        if names.get(index) in noisy:
-            rows, columns = units.get(names[index], (made, read[0]))  # a layer may run twice
-            units[names[index]] = (rows | made, columns | read[0])
-    return units
+def needed_units(program: Program, silent: Mapping[int, Mask]) -> dict[int, tuple[Mask, Mask]]:
+    """For each layer that the output needs, the rows that it makes and the channels that it reads.
+    `silent` marks, for some layers, the rows whose output is known to be zero."""
+    zero = [silent.get(value - 1, np.zeros(s[0], bool)) for value, s in enumerate(program.shapes)]
+    slices = _slices(program, zero)
+    return {i: (slices[i].made, slices[i].read[0]) for i in program.layers if i in slices}
 
 
 def _nonzero_rows(x: Array) -> Mask:
@@ -91,7 +77,7 @@ def _fold_constants(program: Program) -> tuple[Program, list[Array]]:
             weights = folded[index] = _absorb(op, x.reshape(x.shape[1], -1))
             varies = _nonzero_rows(weights.values)
             shape = program.shapes[index + 1]
-            levels = ops.along_channels(np.where(varies, np.nan, weights.bias), len(shape))
+            levels = along_channels(np.where(varies, np.nan, weights.bias), len(shape))
             values.append(np.broadcast_to(levels, (1, *shape)))
         else:
             with np.errstate(invalid="ignore"):
@@ -99,7 +85,7 @@ def _fold_constants(program: Program) -> tuple[Program, list[Array]]:
     return program.with_weights(folded), values
 
 
-def _absorb(layer: ops.Layer, channels: Array) -> ops.Weights:
+def _absorb(layer: ops.Layer, channels: Array) -> Weights:
     """Moves constant input channels into the bias. Next to zero padding only 0 is constant."""
     old = layer.weights
     padded = isinstance(layer, ops.Conv) and layer.padded

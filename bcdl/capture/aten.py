@@ -5,12 +5,13 @@ from typing import Any, cast, get_args
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from bcdl.artifact import ops
-from bcdl.artifact.interpreter import SELU_ALPHA, SELU_SCALE
-from bcdl.artifact.ops import Array, Pair, Shape
+from bcdl.capture.calls import as_array
 from bcdl.errors import require
+from bcdl.graph import ops
+from bcdl.graph.interpreter import SELU_ALPHA, SELU_SCALE
+from bcdl.graph.ops import Pair, Shape
+from bcdl.graph.weights import FloatWeights
 
 Arguments = dict[str, Any]
 
@@ -69,11 +70,6 @@ def translate(name: str, given: Arguments, result: Shape, origin: str) -> ops.Op
     return _activation(name, given)
 
 
-def as_array(tensor: Tensor) -> Array:
-    wide = torch.promote_types(tensor.dtype, torch.float32)
-    return tensor.detach().to("cpu", wide).contiguous().numpy().copy()
-
-
 def _axis(dim: int, shape: Shape) -> int:
     """torch's `dim` as an axis of one example; the batch is -1."""
     return dim % (len(shape) + 1) - 1
@@ -90,7 +86,7 @@ def _layer(name: str, given: Arguments, origin: str) -> ops.Layer:
     bias = np.zeros(len(values), values.dtype) if given["bias"] is None else as_array(given["bias"])
     source = ops.Origin(origin, np.arange(values.shape[0]), np.arange(values.shape[1]))
     if name == "linear":
-        return ops.Dense(ops.Weights(values, np.ones(1, values.dtype), bias), source)
+        return ops.Dense(FloatWeights(values, np.ones(1, values.dtype), bias), source)
     axes = values.ndim - 2
     values = values.reshape(*values.shape[:2], *_pair(values.shape[2:], 1))
     dilation = _pair(given["dilation"], 1, axes)
@@ -101,7 +97,7 @@ def _layer(name: str, given: Arguments, origin: str) -> ops.Layer:
             2 * p for p in _pair([0] if given["padding"] == "valid" else given["padding"], 0, axes)
         ]
     rows, columns = ((total // 2, total - total // 2) for total in totals)
-    weights = ops.Weights(values, np.ones(1, values.dtype), bias)
+    weights = FloatWeights(values, np.ones(1, values.dtype), bias)
     stride = _pair(given["stride"], 1, axes)
     return ops.Conv(weights, stride, (rows, columns), dilation, given["groups"], source)
 

@@ -7,10 +7,10 @@ from typing import assert_never
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from bcdl.artifact import ops
-from bcdl.artifact.limits import working_floats
-from bcdl.artifact.ops import Array, along_channels
-from bcdl.artifact.program import Program
+from bcdl.graph import ops
+from bcdl.graph.limits import working_floats
+from bcdl.graph.program import Program
+from bcdl.graph.weights import Array, along_channels
 
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 _CHUNK_FLOATS = 1 << 23  # batches run in pieces of about this much working memory

@@ -13,12 +13,13 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from programs import BY_HAND, NAMES, Builder, inputs_for, random_program, residual
 
 from bcdl import CompressedModel
-from bcdl.artifact import bulk, ops
-from bcdl.artifact.coder import SIGMOID, Decoder, Encoder
-from bcdl.artifact.file import decode, encode
-from bcdl.artifact.interpreter import predict
-from bcdl.artifact.program import Signature
-from bcdl.artifact.steps import MAX_CODE, code_of, step_of
+from bcdl.codec import bulk
+from bcdl.codec.coder import SIGMOID, Decoder, Encoder
+from bcdl.codec.file import decode, encode
+from bcdl.graph import ops
+from bcdl.graph.interpreter import predict
+from bcdl.graph.program import Signature
+from bcdl.graph.steps import MAX_CODE, code_of, step_of
 
 quick = settings(max_examples=25, deadline=None, derandomize=True, database=None)
 magnitudes = st.integers(-32767, 32767) | st.sampled_from([0, 1, -1, 127, -128, 128, -32767, 32767])
@@ -90,7 +91,7 @@ def test_extreme_constants():
 @quick
 @given(st.lists(st.text(st.characters()) | st.sampled_from([*NAMES, "\0", "\udcff"]), min_size=1))
 def test_class_names_in_any_script(names):
-    b = Builder(Signature((len(names),), class_names=tuple(names)))
+    b = Builder(Signature((len(names),)), names=tuple(names))
     b.relu(0)
     assert CompressedModel(encode(b.program()).content).class_names == tuple(names)
 

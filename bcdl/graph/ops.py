@@ -6,14 +6,14 @@ height 1. Either way the first axis is called the channels. Each op's `shape` ch
 
 from dataclasses import dataclass
 from math import prod
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bcdl.errors import require
+from bcdl.graph.weights import Array, Weights
 
-Array = NDArray[Any]
 Mask = NDArray[np.bool_]
 Shape = tuple[int, ...]
 Pair = tuple[int, int]
@@ -35,37 +35,6 @@ ActivationKind = Literal[
     "softplus",
     "mish",
 ]
-
-
-def along_channels(vector: Array, rank: int) -> Array:
-    """One value for each channel, shaped to broadcast against `rank` axes, channels first."""
-    return vector.reshape(-1, *[1] * (rank - 1))
-
-
-@dataclass(frozen=True, eq=False)
-class Weights:
-    """Row r of the weight is `values[r] * step[r]`; a `step` of length 1 serves every row.
-
-    Once quantised, `values` are int32 within ±32767 and `bias` holds multiples of `bias_step`.
-    Before that, `values` are floats and `step` is the gain folded in from BatchNorm.
-    """
-
-    values: Array
-    step: Array
-    bias: Array
-    bias_step: float = 0.0
-
-    @property
-    def real(self) -> Array:
-        step = along_channels(self.step, self.values.ndim)
-        return self.values.astype(step.dtype) * step
-
-    @property
-    def bits(self) -> int:
-        """The fixed width that holds every value, sign included."""
-        if self.values.dtype.kind == "f":
-            return 32
-        return int(np.abs(self.values).max()).bit_length() + 1
 
 
 class Origin(NamedTuple):

@@ -10,12 +10,13 @@ from hypothesis import strategies as st
 from programs import every_op, inputs_for, random_program, residual, small_lenet
 from torch import nn
 
-from bcdl.artifact import interpreter, limits
-from bcdl.artifact.ops import Weights
-from bcdl.compression.lower import lower
-from bcdl.compression.shrink import is_constant, live_units, shrink
-from bcdl.export.module import ProgramModule
+from bcdl.capture.lower import lower
+from bcdl.capture.module import ProgramModule
+from bcdl.graph import interpreter, limits
+from bcdl.graph.shrink import is_constant, shrink
+from bcdl.graph.weights import FloatWeights
 from bcdl.methods.convert import convert, freeze, noisy_layers
+from bcdl.training.narrow import live_units
 
 
 class Branches(nn.Module):
@@ -42,7 +43,7 @@ def with_zeros(program, seed, share):
         for shape in ((rows, 1), (1, columns), (rows, columns)):
             values *= rng.random((*shape, *[1] * len(kernel))) >= share
         bias = old.bias * (rng.random(rows) < 0.5)
-        weights[index] = Weights(values, old.step.astype(float), bias.astype(float))
+        weights[index] = FloatWeights(values, old.step.astype(float), bias.astype(float))
     return program.with_weights(weights)
 
 

@@ -6,7 +6,9 @@ from functools import cached_property
 from math import prod
 from typing import Literal, NamedTuple, TypeVar
 
-from bcdl.artifact.ops import Layer, Op, Shape, Softmax, Weights
+from bcdl.graph.ops import Layer, Op, Shape, Softmax
+from bcdl.graph.weights import Weights
+from bcdl.tasks.task import Task
 
 Layout = Literal["plain", "grey", "channels_last"]
 Value = TypeVar("Value")
@@ -22,14 +24,39 @@ def canonical(shape: Shape) -> Shape:
     return (shape[0], prod(shape[1:-1]), shape[-1])
 
 
+class Column(NamedTuple):
+    """A table's column. It is one input, or with `categories` one input of 0 or 1 for each."""
+
+    name: str
+    categories: tuple[str, ...] = ()
+
+
+class Usual(NamedTuple):
+    """The values in the data that a model was compressed on. A file keeps them roughly."""
+
+    low: float
+    mean: float
+    high: float
+
+
 @dataclass(frozen=True)
 class Signature:
-    """One example as its owner stores it, and what the outputs are called."""
+    """One example as its owner stores it."""
 
     shape: Shape
     layout: Layout = "plain"  # "grey" is (H, W), "channels_last" is (H, W, C)
     pixels: bool = False  # values are 0..255
-    class_names: tuple[str, ...] = ()  # empty where classes go by their numbers
+    columns: tuple[Column, ...] = ()  # of a table, in the order of the inputs
+    usual: Usual | None = None
+
+    @property
+    def feature_names(self) -> tuple[str, ...]:
+        """One for each input of a table."""
+        return tuple(
+            feature
+            for name, categories in self.columns
+            for feature in [f"{name}={category}" for category in categories] or [name]
+        )
 
     @property
     def net_shape(self) -> Shape:
@@ -57,6 +84,7 @@ class Program:
     signature: Signature
     nodes: tuple[Node, ...]
     output_shape: Shape
+    task: Task | None = None  # None if the model came with no data, and nobody said
 
     @cached_property
     def shapes(self) -> list[Shape]:
@@ -75,6 +103,11 @@ class Program:
     def layers(self) -> dict[int, Layer]:
         """The ops that hold weights, by node."""
         return {index: op for index, (op, _) in enumerate(self.nodes) if isinstance(op, Layer)}
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        """Empty where outputs go by their numbers."""
+        return self.task.names if self.task else ()
 
     @property
     def ends_in_softmax(self) -> bool:

@@ -6,10 +6,10 @@ stream, and its symbols in the file's section of 16-bit words.
 
 import numpy as np
 
-from bcdl.artifact.coder import Decoder, Encoder
-from bcdl.artifact.limits import MAX_MAGNITUDE, within
-from bcdl.artifact.ops import Array
+from bcdl.codec.coder import Decoder, Encoder
 from bcdl.errors import require
+from bcdl.graph.limits import MAX_MAGNITUDE, within
+from bcdl.graph.weights import Array
 
 _PRECISION = 15
 _TOTAL = 1 << _PRECISION

@@ -1,0 +1,1 @@
+"""The `.bcdl` file: its versions and its entropy coders. No torch."""
