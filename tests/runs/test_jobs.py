@@ -15,9 +15,9 @@ import yaml
 from command_line import call, read, refuse, save_data, succeed, tiny
 
 import bcdl
-from bcdl.commands import train
-from bcdl.commands.folders import output_folder
-from bcdl.commands.schema import CONF
+from bcdl.runs import train
+from bcdl.runs.folders import output_folder
+from bcdl.runs.schema import CONF
 
 TUNE = "tune.epochs=2"
 

@@ -10,8 +10,8 @@ import yaml
 from command_line import refuse, succeed
 
 from bcdl import __version__
-from bcdl.commands.schema import CONF, KEYS, flatten
 from bcdl.compression.settings import Settings
+from bcdl.runs.schema import CONF, KEYS, flatten
 from bcdl.training.recipe import Recipe
 
 EXPERIMENT = """\

@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 from importlib import import_module
 
 from bcdl import __version__
-from bcdl.commands.job import Job
-from bcdl.commands.records import now
 from bcdl.errors import BcdlError, require
+from bcdl.runs.job import Job
+from bcdl.runs.records import now
 
 
 def execute(job: Job) -> float:
@@ -21,7 +21,7 @@ def execute(job: Job) -> float:
     try:
         with _torch_for(job):
             job.save()
-            objective = import_module(f"bcdl.commands.{record.command}").main(job)
+            objective = import_module(f"bcdl.runs.{record.command}").main(job)
         record.status, record.objective = "finished", objective
     except KeyboardInterrupt:
         record.status = "interrupted"

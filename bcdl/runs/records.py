@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
 
-from bcdl.commands.arguments import command_line, shown
-from bcdl.commands.folders import OUTPUTS
 from bcdl.errors import BcdlError, require
+from bcdl.runs.folders import OUTPUTS
+from bcdl.runs.terminal import command_line, shown
 from bcdl.storage import write_atomically
 
 VERSION = 1

@@ -5,16 +5,15 @@ from pathlib import Path
 
 from torch import Tensor
 
-from bcdl.commands.arguments import shown
-from bcdl.commands.build import build_model, check_fit, trained_model
-from bcdl.commands.compose import as_yaml
-from bcdl.commands.job import Job
-from bcdl.commands.records import read_json, trained_run
-from bcdl.commands.schema import Config
-from bcdl.commands.table import percent
-from bcdl.commands.train import fit_into
 from bcdl.data.dataset import Dataset
 from bcdl.methods.none import NoneLayer
+from bcdl.runs.build import build_model, check_fit, trained_model
+from bcdl.runs.configs import as_yaml
+from bcdl.runs.job import Job
+from bcdl.runs.records import read_json, trained_run
+from bcdl.runs.schema import Config
+from bcdl.runs.terminal import percent, shown
+from bcdl.runs.train import fit_into
 from bcdl.storage import write_atomically
 from bcdl.training.metrics import outputs
 

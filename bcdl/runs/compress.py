@@ -5,15 +5,14 @@ from typing import Any
 
 from torch import nn
 
-from bcdl.commands import teacher
-from bcdl.commands.arguments import command_line, shown
-from bcdl.commands.build import example_of, job_dataset, seed_everything, trained_model
-from bcdl.commands.job import Job
-from bcdl.commands.records import trained_run, write_json
-from bcdl.commands.table import dashed, percent, print_table
 from bcdl.compression import pipeline
 from bcdl.compression.summary import summarise
 from bcdl.data.dataset import Dataset
+from bcdl.runs import teacher
+from bcdl.runs.build import example_of, job_dataset, seed_everything, trained_model
+from bcdl.runs.job import Job
+from bcdl.runs.records import trained_run, write_json
+from bcdl.runs.terminal import command_line, dashed, percent, print_table, shown
 
 
 def main(job: Job) -> float:

@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bcdl.commands.arguments import shown
-from bcdl.commands.checks import checked, parameters
-from bcdl.commands.compose import read_config
-from bcdl.commands.job import Job
-from bcdl.commands.records import read_json, trained_run
-from bcdl.commands.schema import Config, Group
 from bcdl.data.dataset import Dataset
 from bcdl.errors import BcdlError, require
 from bcdl.methods.convert import convert, freeze, noisy_layers
 from bcdl.nets.weights import load_weights
+from bcdl.runs.checks import checked, parameters
+from bcdl.runs.configs import read_config
+from bcdl.runs.job import Job
+from bcdl.runs.records import read_json, trained_run
+from bcdl.runs.schema import Config, Group
+from bcdl.runs.terminal import shown
 from bcdl.training.checkpoint import restore
 
 _OTHER_DATA = (

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from bcdl.commands.arguments import shown
 from bcdl.errors import require
 from bcdl.model import CompressedModel, load
+from bcdl.runs.terminal import shown
 
 
 def open_model(file: str | None) -> CompressedModel:

@@ -3,12 +3,11 @@
 from importlib import import_module
 from importlib.util import find_spec
 
-from bcdl.commands.arguments import shown
-from bcdl.commands.files import open_model
-from bcdl.commands.folders import existing, output_folder, refuse_to_overwrite
-from bcdl.commands.schema import Config
-from bcdl.commands.table import print_table
 from bcdl.errors import require
+from bcdl.runs.files import open_model
+from bcdl.runs.folders import existing, output_folder, refuse_to_overwrite
+from bcdl.runs.schema import Config
+from bcdl.runs.terminal import print_table, shown
 
 _FORMATS = {
     "onnx": ("bcdl.export.onnx", ["model.onnx"]),

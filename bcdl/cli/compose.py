@@ -1,74 +1,29 @@
 """From a command line to a checked `Config`, through Hydra."""
 
-import codecs
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from dataclasses import asdict
 from typing import Any
 
-import yaml
 from hydra import version
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
-from hydra._internal.hydra import Hydra
-from hydra._internal.utils import create_config_search_path
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from bcdl.commands.arguments import Line, check_key, key_of
-from bcdl.commands.checks import checked, parameters
-from bcdl.commands.schema import CONF, GROUPS, KEYS, PATHS, Config, Teacher
+from bcdl.cli.arguments import check_key, for_hydra
+from bcdl.cli.hydra_internals import Hydra, UserYaml, create_config_search_path
 from bcdl.errors import BcdlError, require, suggest
+from bcdl.runs.configs import config_from
+from bcdl.runs.request import Line, Request, key_of
+from bcdl.runs.schema import CONF, GROUPS, PATHS, Config, Teacher
 
 _LAUNCHERS = ("joblib", "submitit_local", "submitit_slurm")
-
-
-@dataclass
-class Request:
-    """What a user asks of one job."""
-
-    line: Line
-    config: Config
-    overrides: list[str]
-    choices: dict[str, str | None]
-
-    def as_yaml(self) -> str:
-        return as_yaml(self.config, KEYS[self.line.command])
-
-
-class UserYaml(FileConfigSource):
-    """YAML as editors save it. Behind a byte-order mark, Hydra's own misses `# @package`."""
-
-    @staticmethod
-    def scheme() -> str:
-        return "yaml"
-
-    def load_config(self, config_path: str) -> ConfigResult:
-        path = Path(self.path, self._normalize_file_name(config_path))
-        with reading(path) as text:
-            content, header = OmegaConf.create(text), self._get_header_dict(text)
-        return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", content, header)
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[str]:
-    """The text of a YAML file. An error in parsing it names the file."""
-    content = path.read_bytes()
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # PowerShell's `>`
-    try:
-        yield content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeError as error:
-        raise BcdlError(f"{path} is not Unicode text. Save it as UTF-8.") from error
-    except (yaml.YAMLError, OmegaConfBaseException, ValueError) as error:
-        raise BcdlError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
 
 
 @contextmanager
@@ -92,7 +47,7 @@ def hydra_overrides(hydra: Hydra, line: Line) -> list[str]:
     """Values are forced in, and `checked` judges their names after, so `+` changes nothing."""
     overrides = []
     for typed in line.overrides:
-        key, override = key_of(typed), line.for_hydra(typed)
+        key, override = key_of(typed), for_hydra(line, typed)
         require(
             key not in ("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir", "hydra.mode"),
             f"bcdl sets {key} itself. Use out=DIR for the folder, and -m for a sweep.",
@@ -148,27 +103,6 @@ def request_from(line: Line, composed: DictConfig, hydra: Any) -> Request:
     assert isinstance(overrides, list)
     choices = {group: hydra.runtime.choices.get(group) for group in GROUPS}
     return Request(line, config, [o.removeprefix("++") for o in overrides], choices)
-
-
-def config_from(values: dict[str, Any]) -> Config:
-    return Config(**checked(values, parameters(Config)))
-
-
-def as_yaml(config: Config, keys: Sequence[str]) -> str:
-    """Plain YAML, in which `${` is text: everything is already resolved."""
-    values = asdict(config)
-    chosen = {key: values[key] for key in keys if key in values}
-    return yaml.safe_dump(chosen, sort_keys=False, allow_unicode=True)
-
-
-def read_config(path: Path) -> Config:
-    with reading(path) as text:
-        values = yaml.safe_load(text)
-    try:
-        require(isinstance(values, dict), "It holds no keys.")
-        return config_from(values)
-    except BcdlError as error:
-        raise BcdlError(f"Cannot use {path}. {error}") from error
 
 
 def _anchor(values: Any, key: str, line: Line) -> None:

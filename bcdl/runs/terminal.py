@@ -1,6 +1,23 @@
-"""Tables for the terminal."""
+"""Paths, commands and tables, as the terminal shows them."""
 
+import os
+import shlex
+import subprocess
 from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+
+def shown(path: Path | str) -> str:
+    """A path for people: short if it lies below the working folder."""
+    path, here = Path(path), Path.cwd()
+    short = str(path.relative_to(here) if path.is_relative_to(here) else path)
+    return str(path) if short.startswith("~") else short  # which would be read as a home folder
+
+
+def command_line(*words: str, **paths: Path | str) -> str:
+    """A command that can be pasted into a shell."""
+    parts = ["bcdl", *words, *(f"{key}={shown(path)}" for key, path in paths.items())]
+    return subprocess.list2cmdline(parts) if os.name == "nt" else shlex.join(parts)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> None:

@@ -8,12 +8,13 @@ import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from bcdl.commands.arguments import command_line, key_of, shown
-from bcdl.commands.compose import Request, as_yaml, read_config
-from bcdl.commands.folders import RESULTS, existing, refuse_to_delete_input, refuse_to_overwrite
-from bcdl.commands.records import Record, newest_run, trained_run
-from bcdl.commands.schema import KEYS, Config
 from bcdl.errors import BcdlError, require
+from bcdl.runs.configs import as_yaml, read_config
+from bcdl.runs.folders import RESULTS, existing, refuse_to_delete_input, refuse_to_overwrite
+from bcdl.runs.records import Record, newest_run, trained_run
+from bcdl.runs.request import Request, key_of
+from bcdl.runs.schema import KEYS, Config
+from bcdl.runs.terminal import command_line, shown
 from bcdl.storage import write_atomically
 
 _PLACEMENT = ("out", "overwrite", "resume")  # where a job runs is no part of its config

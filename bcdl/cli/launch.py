@@ -3,12 +3,14 @@
 from dataclasses import replace
 from pathlib import Path
 
-from bcdl.commands import compose, sweep
-from bcdl.commands.arguments import Line, command_line, key_of, shown
-from bcdl.commands.execute import execute
-from bcdl.commands.folders import output_folder
-from bcdl.commands.job import Job
+from bcdl.cli import compose, sweep
+from bcdl.cli.arguments import for_hydra
 from bcdl.errors import BcdlError, require
+from bcdl.runs.execute import execute
+from bcdl.runs.folders import output_folder
+from bcdl.runs.job import Job
+from bcdl.runs.request import Line, key_of
+from bcdl.runs.terminal import command_line, shown
 
 
 def launch(line: Line) -> None:
@@ -32,7 +34,7 @@ def _resume(line: Line, folder: Path) -> None:
     earlier = [override.lstrip("+") for override in job.record.overrides]
     movable = [o for o in line.overrides if key_of(o) in ("device", "threads")]
     for override in line.overrides:
-        repeated = line.for_hydra(override).lstrip("+") in earlier
+        repeated = for_hydra(line, override).lstrip("+") in earlier
         require(
             repeated or override in movable or key_of(override) == "resume",
             f"A resumed job keeps its own config, so leave out {override}. "

@@ -8,31 +8,29 @@ from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra._internal.hydra import Hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from bcdl.commands import compose
-from bcdl.commands.arguments import Line, command_line, key_of, quoted, shown
-from bcdl.commands.execute import describe, execute
-from bcdl.commands.folders import (
+from bcdl.cli import compose
+from bcdl.cli.arguments import quoted
+from bcdl.cli.hydra_internals import BasicSweeper, Hydra
+from bcdl.errors import BcdlError, require
+from bcdl.runs.execute import describe, execute
+from bcdl.runs.folders import (
     RESULTS,
-    existing,
     output_folder,
     refuse_to_delete_input,
     refuse_to_overwrite,
 )
-from bcdl.commands.job import Job
-from bcdl.commands.records import Record, newest_run, read_json, write_json
-from bcdl.commands.schema import Config
-from bcdl.commands.table import percent, print_table
-from bcdl.errors import BcdlError, require
+from bcdl.runs.job import Job
+from bcdl.runs.records import Record, newest_run, read_json, write_json
+from bcdl.runs.request import Line, key_of
+from bcdl.runs.schema import Config
+from bcdl.runs.sweeps import JOB_FILES, OWN_FILES, came_to_nothing, files, print_jobs, withdraw
+from bcdl.runs.terminal import command_line, shown
 
-_OWN_FILES = ("sweep.json", "multirun.yaml")
-_JOB_FILES = ("*job.json", "*config.yaml", "log.txt")
 # bcdl keeps its own records and prints its own lines.
 _QUIET = ["hydra.output_subdir=null", "hydra/job_logging=none", "hydra/hydra_logging=none"]
 
@@ -93,7 +91,7 @@ def start(line: Line) -> None:
     with compose.hydra_for(line) as hydra:
         configs, count = _plan(hydra, line)
         with output_folder(configs[0].out, "sweep") as folder:
-            in_the_way = _files(folder, _OWN_FILES, (*_JOB_FILES, *RESULTS["run"]))
+            in_the_way = files(folder, OWN_FILES, (*JOB_FILES, *RESULTS["run"]))
             remedy = f"To continue a sweep: {command_line(line.command, resume=folder)}"
             refuse_to_overwrite(in_the_way, configs[0].overwrite, remedy)
             for config in configs:
@@ -105,8 +103,8 @@ def start(line: Line) -> None:
             try:
                 _sweep(hydra, line, folder, count)
             except BcdlError:
-                if _came_to_nothing(line, folder):
-                    _withdraw(folder)
+                if came_to_nothing(line, folder):
+                    withdraw(folder)
                 raise
 
 
@@ -157,7 +155,7 @@ def _fetch(line: Line, configs: list[Config]) -> None:
     if line.command in ("train", "run") or line.value("data") or line.value("file"):
         groups = (config.data for config in configs if "root" in config.data)
         for data in {(group["_target_"], group["root"]): group for group in groups}.values():
-            from bcdl.commands.build import load_dataset
+            from bcdl.runs.build import load_dataset
 
             load_dataset(data)
 
@@ -172,13 +170,13 @@ def _sweep(hydra: Hydra, line: Line, folder: Path, count: int) -> None:
     try:
         hydra.multirun(line.config_name or line.command, task, overrides, False)
     except KeyboardInterrupt as stop:
-        _print_jobs(folder)
+        print_jobs(folder)
         stop.add_note(continuation)
         raise
     except Exception as error:  # jobs catch their own errors, so this is the launcher's
-        _print_jobs(folder)
+        print_jobs(folder)
         raise BcdlError(f"The sweep stopped. {describe(error).strip()}\n{continuation}") from error
-    records = _print_jobs(folder)
+    records = print_jobs(folder)
     failed = sum(record.status != "finished" for record in records)
     require(not failed, f"{failed} of {len(records)} jobs failed.")
     print(f"\nNext: {command_line('report', runs=folder)}")
@@ -203,60 +201,3 @@ def _task_overrides() -> list[str]:
     overrides = OmegaConf.to_container(HydraConfig.get().overrides.task)
     assert isinstance(overrides, list)
     return overrides
-
-
-def _job_folders(folder: Path) -> list[Path]:
-    numbered = (path for path in folder.iterdir() if path.name.isdecimal() and path.is_dir())
-    return sorted(numbered, key=lambda path: int(path.name))
-
-
-def _files(folder: Path, own: tuple[str, ...], of_jobs: tuple[str, ...]) -> list[Path]:
-    in_jobs = [path for job in _job_folders(folder) for path in existing(job, of_jobs)]
-    return existing(folder, own) + in_jobs
-
-
-def _records(folder: Path) -> dict[str, Record]:
-    return {path.parent.name: Record.read(path) for path in _files(folder, (), ("job.json",))}
-
-
-def _came_to_nothing(line: Line, folder: Path) -> bool:
-    failed = all(record.status == "failed" for record in _records(folder).values())
-    return failed and not _files(folder, (".submitit/*",), RESULTS[line.command])
-
-
-def _withdraw(folder: Path) -> None:
-    for path in _files(folder, _OWN_FILES, _JOB_FILES):
-        path.unlink()
-    for empty in (*_job_folders(folder), folder / ".submitit"):
-        with suppress(OSError):
-            empty.rmdir()
-
-
-def _print_jobs(folder: Path) -> list[Record]:
-    records = _records(folder)
-    shared = [set(record.overrides) for record in records.values()]
-    rows = [
-        [
-            number,
-            " ".join(o for o in record.overrides if not all(o in each for each in shared)),
-            record.status if record.status != "running" else "unfinished",
-            *_outcome(folder / number, record),
-            f"{record.seconds:.0f}",
-        ]
-        for number, record in records.items()
-    ]
-    print()
-    header = ["job", "overrides", "status", "val error", "test error", "bytes", "seconds"]
-    print_table(header, rows, left=3)
-    for number, record in records.items():
-        if record.error:
-            print(f"Job {number}: {record.error}")
-    return list(records.values())
-
-
-def _outcome(folder: Path, record: Record) -> list[str]:
-    if record.status != "finished":
-        return ["", "", ""]
-    result = read_json(folder / f"{record.command.replace('run', 'compress')}.json")
-    size = f"{result['bytes']:,}" if "bytes" in result else ""
-    return [percent(result["val_error"]), percent(result["test_error"]), size]

@@ -15,15 +15,14 @@ from torch import nn
 from tqdm import tqdm
 
 from bcdl.capture.lower import lower
-from bcdl.commands.arguments import command_line, shown
-from bcdl.commands.build import build_model, class_names, example_of, job_dataset, seed_everything
-from bcdl.commands.job import Job
-from bcdl.commands.records import read_json, write_json
-from bcdl.commands.schema import Config, flatten
-from bcdl.commands.table import dashed, percent, print_table
 from bcdl.data.dataset import Dataset
 from bcdl.errors import require
 from bcdl.methods.convert import noisy_layers
+from bcdl.runs.build import build_model, class_names, example_of, job_dataset, seed_everything
+from bcdl.runs.job import Job
+from bcdl.runs.records import read_json, write_json
+from bcdl.runs.schema import Config, flatten
+from bcdl.runs.terminal import command_line, dashed, percent, print_table, shown
 from bcdl.storage import write_atomically
 from bcdl.training.loop import Epoch, fit
 from bcdl.training.metrics import evaluate

@@ -5,15 +5,14 @@ from functools import partial
 
 from torch import nn
 
-from bcdl.commands.arguments import shown
-from bcdl.commands.build import check_fit, job_dataset, seed_everything, trained_model
-from bcdl.commands.files import open_model
-from bcdl.commands.job import Job
-from bcdl.commands.records import trained_run, write_json
-from bcdl.commands.table import percent, print_table
 from bcdl.data.dataset import Dataset
 from bcdl.data.examples import Examples
 from bcdl.errors import require
+from bcdl.runs.build import check_fit, job_dataset, seed_everything, trained_model
+from bcdl.runs.files import open_model
+from bcdl.runs.job import Job
+from bcdl.runs.records import trained_run, write_json
+from bcdl.runs.terminal import percent, print_table, shown
 from bcdl.training.metrics import Scores, evaluate, evaluate_file
 
 

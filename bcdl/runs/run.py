@@ -1,11 +1,11 @@
 """`bcdl run`: train, evaluate and compress, as one job."""
 
-from bcdl.commands import teacher
-from bcdl.commands.build import job_dataset, trained_model
-from bcdl.commands.compress import compress
-from bcdl.commands.eval import evaluate_model
-from bcdl.commands.job import Job
-from bcdl.commands.train import train
+from bcdl.runs import teacher
+from bcdl.runs.build import job_dataset, trained_model
+from bcdl.runs.compress import compress
+from bcdl.runs.eval import evaluate_model
+from bcdl.runs.job import Job
+from bcdl.runs.train import train
 
 
 def main(job: Job) -> float:

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from bcdl.commands.arguments import shown
-from bcdl.commands.files import open_model
-from bcdl.commands.schema import Config
 from bcdl.data.inputs import read_inputs
 from bcdl.errors import require
+from bcdl.runs.files import open_model
+from bcdl.runs.schema import Config
+from bcdl.runs.terminal import shown
 
 
 def main(config: Config) -> None:

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from importlib import import_module
 
 from bcdl import __version__
-from bcdl.commands import usage
-from bcdl.commands.schema import JOBS, KEYS
+from bcdl.cli import usage
 from bcdl.errors import BcdlError, require, suggest
+from bcdl.runs.schema import JOBS, KEYS
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -49,7 +49,7 @@ def _dispatch(words: list[str]) -> None:
         print(usage.of(command))
         return
 
-    from bcdl.commands import arguments, compose, launch
+    from bcdl.cli import arguments, compose, launch
 
     line = arguments.parse(command, words)
     if line.show_config:
@@ -57,7 +57,7 @@ def _dispatch(words: list[str]) -> None:
     elif command in JOBS:
         launch.launch(line)
     else:
-        import_module(f"bcdl.commands.{command}").main(compose.request(line).config)
+        import_module(f"bcdl.cli.{command}").main(compose.request(line).config)
 
 
 @contextmanager

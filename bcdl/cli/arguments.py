@@ -3,50 +3,18 @@
 import argparse
 import os
 import re
-import shlex
-import subprocess
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
 from typing import NoReturn
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from bcdl.commands.checks import unknown_key
-from bcdl.commands.schema import JOBS, KEYS, PATHS, Config, flatten
 from bcdl.errors import BcdlError, require
+from bcdl.runs.checks import unknown_key
+from bcdl.runs.request import Line, key_of
+from bcdl.runs.schema import JOBS, KEYS, PATHS, Config, flatten
 
 _CAN_BE_UNSET = ("init", "teacher.run")  # an experiment may have set these
-
-
-@dataclass
-class Line:
-    command: str
-    overrides: list[str]  # as typed
-    multirun: bool = False
-    show_config: bool = False
-    config_dir: str | None = None
-    config_name: str | None = None
-    cwd: str = field(default_factory=os.getcwd)  # where relative paths start
-
-    def value(self, key: str) -> str | None:
-        """What was typed for `key`."""
-        typed = {key_of(override): override.partition("=")[2] for override in self.overrides}
-        return typed.get(key)
-
-    def path(self, text: str) -> Path:
-        home = text == "~" or text.startswith(("~/", f"~{os.sep}"))
-        return Path(self.cwd, Path(text).expanduser() if home else text)
-
-    def for_hydra(self, override: str) -> str:
-        """Quotes a path, which Hydra would otherwise read as a number, a list or a mistake."""
-        key, (name, equals, text) = key_of(override), override.partition("=")
-        if key not in PATHS or not equals:
-            return override
-        require(text, f"{key}= is empty. Give a path, or leave the key out.")
-        single = not self.multirun or key == "out" or os.path.lexists(self.path(text))
-        paths = [text] if single else text.split(",")
-        unset = "null" if key in _CAN_BE_UNSET else None
-        return f"{name}={','.join(path if path == unset else quoted(path) for path in paths)}"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -85,23 +53,18 @@ def check_key(command: str, key: str) -> None:
     raise unknown_key(key, dict.fromkeys([*KEYS[command], *nested]))
 
 
-def key_of(override: str) -> str:
-    return override.partition("=")[0].lstrip("+~")
+def for_hydra(line: Line, override: str) -> str:
+    """Quotes a path, which Hydra would otherwise read as a number, a list or a mistake."""
+    key, (name, equals, text) = key_of(override), override.partition("=")
+    if key not in PATHS or not equals:
+        return override
+    require(text, f"{key}= is empty. Give a path, or leave the key out.")
+    single = not line.multirun or key == "out" or os.path.lexists(line.path(text))
+    paths = [text] if single else text.split(",")
+    unset = "null" if key in _CAN_BE_UNSET else None
+    return f"{name}={','.join(path if path == unset else quoted(path) for path in paths)}"
 
 
 def quoted(text: str) -> str:
     """`text` as an override's value that neither Hydra nor OmegaConf interprets."""
     return QuotedString(re.sub(r"(\\*)\$\{", r"\1\1\\${", text), Quote.single).with_quotes()
-
-
-def shown(path: Path | str) -> str:
-    """A path for people: short if it lies below the working folder."""
-    path, here = Path(path), Path.cwd()
-    short = str(path.relative_to(here) if path.is_relative_to(here) else path)
-    return str(path) if short.startswith("~") else short  # which would be read as a home folder
-
-
-def command_line(*words: str, **paths: Path | str) -> str:
-    """A command that can be pasted into a shell."""
-    parts = ["bcdl", *words, *(f"{key}={shown(path)}" for key, path in paths.items())]
-    return subprocess.list2cmdline(parts) if os.name == "nt" else shlex.join(parts)

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from bcdl.commands.arguments import shown
-from bcdl.commands.folders import existing, output_folder, refuse_to_overwrite
-from bcdl.commands.schema import Config
 from bcdl.errors import require
 from bcdl.report.write import write_report
+from bcdl.runs.folders import existing, output_folder, refuse_to_overwrite
+from bcdl.runs.schema import Config
+from bcdl.runs.terminal import shown
 
 
 def main(config: Config) -> None:

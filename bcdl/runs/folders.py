@@ -6,9 +6,9 @@ from datetime import datetime
 from itertools import count
 from pathlib import Path
 
-from bcdl.commands.arguments import shown
-from bcdl.commands.schema import Config
 from bcdl.errors import BcdlError, require
+from bcdl.runs.schema import Config
+from bcdl.runs.terminal import shown
 
 OUTPUTS = Path("outputs")
 

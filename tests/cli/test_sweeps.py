@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 from command_line import call, read, refuse, save_data, succeed, tiny
 
-from bcdl.commands import build, sweep, train
+from bcdl.cli import sweep
+from bcdl.runs import build, train
 
 
 @pytest.fixture

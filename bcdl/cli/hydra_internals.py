@@ -1,0 +1,29 @@
+"""All that bcdl takes from Hydra's private modules. pyproject.toml pins the minor version."""
+
+from pathlib import Path
+
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from bcdl.runs.configs import reading
+
+__all__ = ["BasicSweeper", "Hydra", "UserYaml", "create_config_search_path"]
+
+
+class UserYaml(FileConfigSource):
+    """YAML as editors save it. Behind a byte-order mark, Hydra's own misses `# @package`."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "yaml"
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = Path(self.path, self._normalize_file_name(config_path))
+        with reading(path, OmegaConfBaseException) as text:
+            content, header = OmegaConf.create(text), self._get_header_dict(text)
+        return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", content, header)

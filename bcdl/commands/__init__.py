@@ -1,1 +1,0 @@
-"""One file a command: config in, files out. The only code that knows Hydra."""

@@ -1,0 +1,1 @@
+"""Jobs in their folders: config in, files out. Nothing here knows Hydra."""

@@ -1,0 +1,45 @@
+"""What a user asks for: the words typed, and the config that they came to."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from bcdl.runs.configs import as_yaml
+from bcdl.runs.schema import KEYS, Config
+
+
+@dataclass
+class Line:
+    command: str
+    overrides: list[str]  # as typed
+    multirun: bool = False
+    show_config: bool = False
+    config_dir: str | None = None
+    config_name: str | None = None
+    cwd: str = field(default_factory=os.getcwd)  # where relative paths start
+
+    def value(self, key: str) -> str | None:
+        """What was typed for `key`."""
+        typed = {key_of(override): override.partition("=")[2] for override in self.overrides}
+        return typed.get(key)
+
+    def path(self, text: str) -> Path:
+        home = text == "~" or text.startswith(("~/", f"~{os.sep}"))
+        return Path(self.cwd, Path(text).expanduser() if home else text)
+
+
+@dataclass
+class Request:
+    """What a user asks of one job."""
+
+    line: Line
+    config: Config
+    overrides: list[str]
+    choices: dict[str, str | None]
+
+    def as_yaml(self) -> str:
+        return as_yaml(self.config, KEYS[self.line.command])
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
