@@ -1,7 +1,7 @@
-"""Times bcdl's `fit` beside the textbook code, on MNIST.
+"""Times bcdl's `fit` beside the textbook code and its fair variant, on MNIST.
 
 Each runs in a process of its own, and they take turns epoch by epoch, so that whatever else loads
-the machine slows both. An epoch trains on the 60,000 training images and evaluates the 10,000
+the machine slows all. An epoch trains on the 60,000 training images and evaluates the 10,000
 test images, which choose nothing. bcdl's also writes its checkpoint.
 """
 
@@ -53,9 +53,13 @@ class Lap:
     peak_bytes: int
 
 
-def train_textbook(args: argparse.Namespace, splits: Splits, seed: int, folder: Path) -> Errors:
+def train_textbook(
+    args: argparse.Namespace, splits: Splits, seed: int, folder: Path, fair: bool = False
+) -> Errors:
     train, test = (textbook.Digits(*split) for split in splits)
-    errors = textbook.fit(getattr(textbook, args.net)(), train, test, args.epochs, args.device)
+    errors = textbook.fit(
+        getattr(textbook, args.net)(), train, test, args.epochs, args.device, fair
+    )
     return ((error, "all") for error in errors)
 
 
@@ -111,7 +115,8 @@ def race(args: argparse.Namespace, seed: int) -> dict[str, list[Lap]]:
     context = multiprocessing.get_context("spawn")
     pipes: dict[str, Any] = {}
     workers = []
-    for name, trainer in (("textbook", train_textbook), ("bcdl", train_bcdl)):
+    fair = partial(train_textbook, fair=True)
+    for name, trainer in (("textbook", train_textbook), ("fair", fair), ("bcdl", train_bcdl)):
         pipes[name], far_end = context.Pipe()
         workers.append(context.Process(target=serve, args=(trainer, args, seed, far_end)))
         workers[-1].daemon = True
@@ -168,8 +173,9 @@ def report(args: argparse.Namespace, races: list[dict[str, list[Lap]]]) -> None:
             f"{max(run[-1].peak_bytes for run in runs) / 1e6:8.0f} {len(runs[0]):7}  "
             f"{' '.join(f'{error:.2f}' for error in errors)} (mean {mean(errors):.2f}%)"
         )
-    ratios = [average(seconds["textbook"]) / average(seconds["bcdl"]) for average in (mean, median)]
-    print(f"Speed-up: {ratios[0]:.2f}x by the mean epoch, {ratios[1]:.2f}x by the median.")
+    for name in ("textbook", "fair"):
+        ratios = [average(seconds[name]) / average(seconds["bcdl"]) for average in (mean, median)]
+        print(f"Over {name}: {ratios[0]:.2f}x by the mean epoch, {ratios[1]:.2f}x by the median.")
     floor = floor_seconds(args)
     print(
         f"The matrix products alone would take an estimated {floor:.3f} s at full width; "
@@ -187,7 +193,7 @@ def main() -> None:
     add("--prune", action="store_true", help="a recipe that removes dead units as it goes")
     add("--data", type=positive, default=1, help="repeat the images this many times")
     add("--cuda-graphs", action="store_true")
-    add("--textbook-every", type=positive, default=1, help="run the textbook every Nth turn only")
+    add("--textbook-every", type=positive, default=1, help="run the baselines every Nth turn only")
     args = parser.parse_args()
     args.epochs = args.epochs or (PRUNING if args.prune else FULL_WIDTH).epochs
     report(args, [race(args, seed) for seed in range(args.seeds)])

@@ -1,7 +1,8 @@
 """The speed baseline: Bayesian Compression on the two LeNets as it is commonly written.
 
 Per-image transforms behind a DataLoader, plain autograd, default Adam, nothing removed
-while training. `benchmark.py` runs it.
+while training. The fair variant has its data in one tensor, and fused Adam.
+`benchmark.py` runs both.
 """
 
 from collections.abc import Iterator
@@ -100,13 +101,32 @@ def lenet5() -> nn.Sequential:
     )
 
 
-def fit(net: nn.Module, train: Digits, test: Digits, epochs: int, device: str) -> Iterator[float]:
+class TensorLoader:
+    """The batches of a DataLoader, cut from one tensor on the device."""
+
+    def __init__(self, digits: Digits, device: str, shuffle: bool) -> None:
+        self.x = 2 * (torch.tensor(digits.images, device=device)[:, None] / 255 - 0.5)
+        self.y = torch.tensor(digits.labels, device=device).long()
+        self.order = torch.randperm if shuffle else torch.arange
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for rows in self.order(len(self.y), device=self.y.device).split(128):
+            yield self.x[rows], self.y[rows]
+
+
+def fit(
+    net: nn.Module, train: Digits, test: Digits, epochs: int, device: str, fair: bool = False
+) -> Iterator[float]:
     """Yields the test error after each epoch, in percent."""
+    train_batches, test_batches = (
+        TensorLoader(digits, device, shuffle) if fair else DataLoader(digits, 128, shuffle)
+        for digits, shuffle in ((train, True), (test, False))
+    )
     layers = [layer for layer in net.to(device).children() if isinstance(layer, ScaleMixtureLinear)]
-    optimizer = torch.optim.Adam(net.parameters())
+    optimizer = torch.optim.Adam(net.parameters(), fused=fair or None)
     for _ in range(epochs):
         net.train()
-        for x, y in DataLoader(train, batch_size=128, shuffle=True):
+        for x, y in train_batches:
             optimizer.zero_grad()
             kl = sum(layer.kl() for layer in layers)
             (F.cross_entropy(net(x.to(device)), y.to(device)) + kl / len(train)).backward()
@@ -118,7 +138,6 @@ def fit(net: nn.Module, train: Digits, test: Digits, epochs: int, device: str) -
         net.eval()
         with torch.no_grad():
             wrong = sum(
-                int((net(x.to(device)).argmax(1).cpu() != y).sum())
-                for x, y in DataLoader(test, batch_size=128)
+                int((net(x.to(device)).argmax(1) != y.to(device)).sum()) for x, y in test_batches
             )
         yield 100 * wrong / len(test)

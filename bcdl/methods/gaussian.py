@@ -23,8 +23,8 @@ def noise_like(x: Tensor) -> Tensor:
     """Standard normal noise, to be read and never written.
 
     Drawing is slow on a CPU, so there the examples of a batch read overlapping windows of one
-    stream. Each example's noise is still exactly independent and normal, so the expected loss and
-    gradient are unchanged, and no unit meets the same number twice in a batch.
+    stream. They depend on each other, though no unit meets the same number twice. Within an example
+    the noise is independent and normal, so its expected loss and gradient are unchanged.
     """
     if not x.is_cpu or x.dim() < 2 or not x.numel():
         return torch.randn_like(x)
