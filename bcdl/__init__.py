@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from bcdl.compression.settings import Tuning
     from bcdl.errors import BcdlError, FormatError
     from bcdl.methods.base import NoisyLayer, Posterior
-    from bcdl.methods.convert import constrain, convert, kl
+    from bcdl.methods.convert import constrain, convert, freeze, kl
     from bcdl.model import CompressedModel, load
 
 __version__ = "0.1.0"
@@ -22,6 +22,7 @@ __all__ = [
     "compress",
     "constrain",
     "convert",
+    "freeze",
     "kl",
     "load",
 ]
@@ -37,6 +38,7 @@ _HOMES = {
     "compress": "api",
     "constrain": "methods.convert",
     "convert": "methods.convert",
+    "freeze": "methods.convert",
     "kl": "methods.convert",
     "load": "model",
 }

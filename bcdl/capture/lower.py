@@ -21,7 +21,7 @@ def lower(model: nn.Module, example: Tensor, signature: Signature | None = None)
     """`example` is a batch as the model takes it; `signature` says how such data is stored."""
     require(example.dim() > 1 and len(example), "The example must be a batch: pass x[None].")
     batch = example[:1].detach().cpu().repeat_interleave(_BATCH, 0)
-    plain = freeze(model).cpu()
+    plain = freeze(model, prune=False).cpu()
     try:
         with torch.no_grad():
             plain(batch.clone())

@@ -51,7 +51,7 @@ class Trained:
                 threshold = noisy[name].threshold
             if posterior.bias_score is not None:
                 bias_scores[name] = as_array(posterior.bias_score)
-        parameters = sum(parameter.numel() for parameter in freeze(model).parameters())
+        parameters = sum(parameter.numel() for parameter in freeze(model, prune=False).parameters())
         return cls(dense, parameters, variances, scores, bias_scores, threshold)
 
     def thresholds(self) -> Array:

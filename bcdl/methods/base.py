@@ -112,9 +112,10 @@ class NoisyLayer(nn.Module):
         """A plain layer that gives what evaluation gives."""
         posterior = self.posterior()
         plain = copy.deepcopy(self._plain[0])
-        plain.weight = nn.Parameter(posterior.mean.detach().clone())
+        plain.weight = nn.Parameter(posterior.mean.detach().clone(), self.weight.requires_grad)
         if posterior.bias is not None:
-            plain.bias = nn.Parameter(posterior.bias.detach().clone())
+            learns = (self.weight if self.bias is None else self.bias).requires_grad
+            plain.bias = nn.Parameter(posterior.bias.detach().clone(), learns)
         return plain
 
     def get_extra_state(self) -> Tensor:

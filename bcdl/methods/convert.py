@@ -15,6 +15,7 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 import bcdl.methods
 from bcdl.errors import BcdlError, require, suggest
 from bcdl.methods.base import NoisyLayer, total_kl
+from bcdl.methods.copying import copy_of
 from bcdl.methods.products import Plain
 
 Options = Mapping[str, Any]
@@ -82,10 +83,31 @@ def constrain(model: nn.Module) -> None:
         layer.constrain()
 
 
-def freeze(model: nn.Module) -> nn.Module:
-    """A plain copy, in evaluation mode, with the posterior means as its weights."""
-    model = copy.deepcopy(unwrap(model))
-    return _substitute(model, {m: m.frozen() for m in noisy_layers(model).values()}).eval()
+@torch.no_grad()
+def freeze(model: nn.Module, *, prune: bool = True) -> nn.Module:
+    """A copy with the net's own classes again, in evaluation mode, and the posterior means.
+
+    With `prune`, whatever has reached its method's threshold is zero. Without, the copy gives what
+    `model` gives in evaluation. A model that was never converted is only copied.
+    """
+    model = unwrap(model)
+    replacements: dict[int, Any] = {}
+    for layer in noisy_layers(model).values():
+        plain = replacements[id(layer)] = layer.frozen()
+        if prune:
+            _zero_dead(plain, layer)
+        for key, mean in list(plain.named_parameters()):
+            # Every module that shares this parameter then gets the same copy.
+            if torch.equal(mean, source := getattr(layer, key)):
+                setattr(plain, key, replacements.setdefault(id(source), mean))
+    return copy_of(model, replacements).eval()
+
+
+def _zero_dead(plain: Plain, layer: NoisyLayer) -> None:
+    posterior = layer.posterior()
+    for mean, score in ((plain.weight, posterior.score), (plain.bias, posterior.bias_score)):
+        if mean is not None and score is not None:
+            mean.masked_fill_(score >= layer.threshold, 0)
 
 
 def noisy_layers(model: nn.Module) -> dict[str, NoisyLayer]:

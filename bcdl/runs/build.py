@@ -172,7 +172,7 @@ def _initialise(net: nn.Module, init: Path, dataset: Dataset) -> None:
     if not init.is_dir():
         load_weights(net, init)
         return
-    weights = freeze(trained_model(trained_run(init, "init"), dataset)).state_dict()
+    weights = freeze(trained_model(trained_run(init, "init"), dataset), prune=False).state_dict()
     try:
         net.load_state_dict(weights)
     except RuntimeError as error:

@@ -82,7 +82,7 @@ def fit(
             units = live_units() if live_units and recipe.remove_dead and index else {}
             with narrowed(model, optimizer, units):
                 loss, divergence = _epoch(model, optimizer, train, batches, recipe, index, bar)
-            scores = evaluate(freeze(model), val)
+            scores = evaluate(freeze(model, prune=False), val)
             require(
                 isfinite(scores.nll),
                 f"The validation loss is not finite after the last step of epoch {index + 1}, "
@@ -149,7 +149,7 @@ def _takes_channels_last(model: nn.Module, examples: Examples) -> bool:
     try:
         x, _ = replace(examples, channels_last=True).batch(slice(0, 2))
         copy.deepcopy(model).train()(x)
-        freeze(model)(x)
+        freeze(model, prune=False)(x)
     except RuntimeError:
         return False
     return True

@@ -146,7 +146,7 @@ def test_units_that_are_not_live_change_no_output(group):
     for _ in range(20):
         for layer in noisy_layers(model).values():
             layer.scale.bernoulli_(0.7)
-        plain = freeze(model)
+        plain = freeze(model, prune=False)
         expected = plain(x)
         for name, (rows, columns) in live_units(program, model).items():
             layer = plain.get_submodule(name)

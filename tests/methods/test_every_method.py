@@ -166,7 +166,7 @@ def test_freezing_and_copying_leave_a_live_model_alone(method):
     model = convert(small_net(), method, total_steps=2)
     train(model, torch.optim.Adam(model.parameters()), range(2))
     before = copy.deepcopy(model)
-    frozen, x = freeze(model), batch()
+    frozen, x = freeze(model, prune=False), batch()
     assert model.training
     assert not noisy_layers(frozen)
     torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
