@@ -23,7 +23,7 @@ class CompressedModel:
 
     def __init__(self, content: bytes) -> None:
         self.content = content
-        self.program = file.decode(content)
+        self.program = file.decode(content).model
 
     @property
     def nbytes(self) -> int:

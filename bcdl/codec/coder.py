@@ -9,8 +9,9 @@ ignores, and returns the value written or read. One function thus describes both
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from math import exp
+from typing import ClassVar
 
 from bcdl.errors import require
 
@@ -20,6 +21,7 @@ _ONE = 1 << 16  # probabilities are in units of 2^-16
 _REACH = 704  # log-odds are in 64ths, within ±11
 SIGMOID = [round(_ONE / (1 + exp((_REACH - i - 0.5) / 64))) for i in range(2 * _REACH)]
 _MAX_LENGTH = 40
+_PADDING = bytes(3)  # the decoder reads this far ahead
 
 
 def term(variance: float) -> Term:
@@ -32,9 +34,14 @@ def terms(variance: float) -> defaultdict[Hashable, Term]:
 
 
 class Coder:
-    def __init__(self) -> None:
+    writes: ClassVar[bool]
+
+    def __init__(self, usual_odds: Mapping[Hashable, int] | None = None) -> None:
+        """`usual_odds` are the log-odds that named decisions start from, where they are not 0."""
         self.low, self.high = 0, 0xFFFFFFFF
         self._named = terms(4)
+        for name, odds in (usual_odds or {}).items():
+            self._named[name][0] = odds << 24
 
     def bit(self, contexts: Sequence[Term], bit: int = 0) -> int:
         mean = variance = 0
@@ -86,11 +93,32 @@ class Coder:
         """Narrows the interval by a bit that is 1 with probability p."""
         raise NotImplementedError
 
+    def block(self, content: bytes = b"") -> bytes | memoryview:
+        """Bytes that another coder has made. They lie behind the stream, the first block last."""
+        raise NotImplementedError
+
+    @property
+    def spent(self) -> int:
+        """The bytes written or read so far."""
+        raise NotImplementedError
+
 
 class Encoder(Coder):
-    def __init__(self) -> None:
-        super().__init__()
+    writes = True
+
+    def __init__(self, usual_odds: Mapping[Hashable, int] | None = None) -> None:
+        super().__init__(usual_odds)
         self.written = bytearray()
+        self.blocks: list[bytes] = []
+
+    @property
+    def spent(self) -> int:
+        return len(self.written) + sum(map(len, self.blocks))
+
+    def block(self, content: bytes = b"") -> bytes:
+        self.natural("block", len(content))
+        self.blocks.append(content)
+        return content
 
     def code(self, p: int, bit: int) -> int:
         middle = self.low + ((self.high - self.low) * p >> 16)
@@ -105,15 +133,29 @@ class Encoder(Coder):
         return int(bit)
 
     def finish(self) -> bytes:
-        # With the three zero bytes that the decoder appends, this lies inside the interval.
-        return bytes([*self.written, (self.low >> 24) + 1])
+        # With three zero bytes after it, this lies inside the interval. The decoder appends them.
+        stream = bytes([*self.written, (self.low >> 24) + 1])
+        return b"".join([stream, _PADDING, *reversed(self.blocks)]) if self.blocks else stream
 
 
 class Decoder(Coder):
-    def __init__(self, content: bytes) -> None:
-        super().__init__()
-        self.content = content + bytes(3)
+    writes = False
+
+    def __init__(self, content: bytes, usual_odds: Mapping[Hashable, int] | None = None) -> None:
+        super().__init__(usual_odds)
+        self.content = content + _PADDING
         self.point, self.position = int.from_bytes(self.content[:4]), 4
+        self.end = len(self.content)  # of the stream, as far as its blocks are known
+
+    @property
+    def spent(self) -> int:
+        return self.position - 4 + max(0, len(self.content) - len(_PADDING) - self.end)
+
+    def block(self, content: bytes = b"") -> memoryview:
+        stop = min(self.end, len(self.content) - len(_PADDING))
+        self.end = stop - self.natural("block")
+        require(self.position <= self.end, "a block is longer than the file")
+        return memoryview(self.content)[self.end : stop]
 
     def code(self, p: int, bit: int) -> int:
         middle = self.low + ((self.high - self.low) * p >> 16)
@@ -122,7 +164,7 @@ class Decoder(Coder):
         else:
             bit, self.low = 0, middle + 1
         while self.low >> 24 == self.high >> 24:
-            require(self.position < len(self.content), "the coded stream ends early")
+            require(self.position < self.end, "the coded stream ends early")
             self.point = self.point << 8 & 0xFFFFFFFF | self.content[self.position]
             self.position += 1
             self.low = self.low << 8 & 0xFFFFFFFF
@@ -130,4 +172,4 @@ class Decoder(Coder):
         return bit
 
     def finish(self) -> None:
-        require(self.position == len(self.content), "the coded stream has bytes left over")
+        require(self.position == self.end, "the coded stream has bytes left over")

@@ -15,7 +15,6 @@ from bcdl.graph.limits import within
 from bcdl.graph.ops import Pair, Shape
 from bcdl.graph.program import Layout, Node, Program, Signature, canonical
 from bcdl.graph.weights import QuantisedWeights, Weights
-from bcdl.tasks.task import Task
 
 # The file stores a position in each of these lists: append only.
 _OPS = [
@@ -39,14 +38,6 @@ def write(coder: Encoder, program: Program) -> None:
         _write_op(coder, op, program, inputs[0])
     if coder.flag("reshaped", program.output_shape != program.shapes[-1]):
         _shape(coder, program.output_shape)
-    if coder.flag("named", bool(program.output_names)):
-        require(len(program.output_names) == program.shapes[-1][0], "each output needs a name")
-        names = [name.encode(errors="surrogatepass") for name in program.output_names]
-        within("bytes of class names", sum(map(len, names)), limits.MAX_NAME_BYTES)
-        for name in names:
-            coder.natural("name", len(name))
-            for byte in name:
-                coder.natural("letter", byte)
 
 
 def read(coder: Decoder) -> Program:
@@ -69,9 +60,7 @@ def read(coder: Decoder) -> Program:
         entries += limits.entries(nodes[-1], shapes[-1])
         within("table entries", entries, limits.MAX_ENTRIES)
     output_shape = _shape(coder) if coder.flag("reshaped") else shapes[-1]
-    count = within("channels", shapes[-1][0], limits.MAX_CHANNELS)
-    names = _read_names(coder, count) if coder.flag("named") else ()
-    return Program(signature, tuple(nodes), output_shape, Task(names=names) if names else None)
+    return Program(signature, tuple(nodes), output_shape)
 
 
 def _input(coder: Coder, signature: Signature) -> Signature:
@@ -164,16 +153,6 @@ def _read_op(
             count = _size(coder)
             return ops.Spread(code_mask(coder, np.zeros(count, bool), Grid.whole((count,))))
     return kind()
-
-
-def _read_names(coder: Decoder, count: int) -> tuple[str, ...]:
-    names, total = [], 0
-    for _ in range(count):
-        length = coder.natural("name")
-        total = within("bytes of class names", total + length, limits.MAX_NAME_BYTES)
-        letters = bytes(coder.natural("letter") for _ in range(length))
-        names.append(letters.decode(errors="surrogatepass"))
-    return tuple(names)
 
 
 def _placeholder(*shape: int) -> Weights:

@@ -85,6 +85,7 @@ class Program:
     nodes: tuple[Node, ...]
     output_shape: Shape
     task: Task | None = None  # None if the model came with no data, and nobody said
+    keywords: tuple[str, ...] = ()  # the inputs' names, if the model takes them by keyword
 
     @cached_property
     def shapes(self) -> list[Shape]:

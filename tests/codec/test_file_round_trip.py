@@ -36,7 +36,7 @@ def plain(value):
 
 def assert_round_trip(program):
     content = encode(program).content
-    assert plain(decode(content)) == plain(program)
+    assert plain(decode(content).model) == plain(program)
     return content
 
 
@@ -100,7 +100,6 @@ def test_class_names_in_any_script(names):
 def test_a_big_layer_is_coded_in_bulk_near_its_entropy(spread):
     values = np.random.default_rng(0).normal(0, spread, (701, 643)).round().clip(-32767, 32767)
     content = assert_round_trip(one_layer(values.astype(np.int32)))
-    assert content[3] == 1
     counts = np.unique(values, return_counts=True)[1]
     entropy = -(counts * np.log2(counts / values.size)).sum() / 8
     assert entropy < len(content) < 1.01 * entropy + 2000

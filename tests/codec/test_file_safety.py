@@ -11,7 +11,7 @@ import pytest
 from programs import ACTIVATIONS, Builder, inputs_for, random_program
 
 import bcdl
-from bcdl.codec import file
+from bcdl.codec import file, numbers
 from bcdl.codec.coder import Encoder
 from bcdl.graph import limits, ops
 from bcdl.graph.interpreter import predict
@@ -31,7 +31,7 @@ def tiny():
 @pytest.fixture(params=["modelled", "bulk"])
 def content(request, monkeypatch):
     if request.param == "bulk":
-        monkeypatch.setattr(file, "_modelled", lambda program: set())
+        monkeypatch.setattr(numbers, "_modelled", lambda layers: set())
     return file.encode(tiny()).content
 
 
@@ -57,7 +57,7 @@ def test_with_the_checksum_repaired_it_is_refused_or_predicts(content):
 
 
 def test_appended_bytes_are_refused(content):
-    with pytest.raises(bcdl.FormatError, match="left over"):
+    with pytest.raises(bcdl.FormatError, match="damaged"):
         file.decode(fuzz.repaired(content[:-4] + bytes(5)))
 
 
@@ -65,7 +65,7 @@ def test_a_newer_version_says_to_upgrade(tmp_path):
     content = bytearray(file.encode(tiny()).content)
     content[2] = file.VERSION + 1
     (tmp_path / "new.bcdl").write_bytes(fuzz.repaired(content))
-    with pytest.raises(bcdl.FormatError, match=r"new\.bcdl.*version 2.*Upgrade"):
+    with pytest.raises(bcdl.FormatError, match=r"new\.bcdl.*version 3.*Upgrade"):
         bcdl.load(tmp_path / "new.bcdl")
 
 
@@ -98,9 +98,10 @@ def zeros(*shape):
 
 def forged(write):
     """A file with a valid checksum, whose stream holds whatever `write` codes."""
-    coder = Encoder()
+    coder = Encoder(file.USUAL_ODDS)
+    coder.flag("weights only", False)
     write(coder)
-    return fuzz.repaired(file.MAGIC + bytes([file.VERSION, 0]) + coder.finish() + bytes(4))
+    return fuzz.repaired(file.MAGIC + bytes([file.VERSION]) + coder.finish() + bytes(4))
 
 
 RELU, WIDE = ops.Activation("relu"), 1 << 20
@@ -139,7 +140,7 @@ def test_masks_stop_being_read_at_the_limit_on_entries(monkeypatch):
 
 @pytest.mark.parametrize(
     ("module", "constant", "message"),
-    [(limits, "MAX_NAME_BYTES", "class names"), (file, "MAX_MODELLED_WEIGHTS", "context-coded")],
+    [(limits, "MAX_NAME_BYTES", "names"), (numbers, "MAX_MODELLED_WEIGHTS", "context-coded")],
 )
 def test_limits_on_what_is_slow_to_decode(module, constant, message, monkeypatch):
     content = file.encode(tiny()).content
@@ -160,9 +161,11 @@ def test_a_huge_layer_without_its_words_allocates_nothing():
 
     def write(coder):
         file.table.write(coder, program)
-        file._code_scales(coder, 0, program.layers[0].weights)
+        file.description.code_program(coder, program)
+        layers = numbers.Numbers(coder)
+        layers._scales(0, program.layers[0].weights, False)
         coder.flag("modelled", False)
-        file.bulk.write(coder, np.zeros(1, np.int32))
+        layers._bulk(np.zeros((1, 1), np.int32))
 
     content = forged(write)
     with allocating_at_most(10**6), pytest.raises(bcdl.FormatError, match="words end early"):

@@ -1,0 +1,75 @@
+"""What a file says about its model beside the computation: the task, names, the usual inputs.
+
+Each function serves both directions. A reader passes blanks, which the decoder ignores.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import ceil, floor, frexp, ldexp
+from typing import get_args
+
+from bcdl.codec.coder import Coder
+from bcdl.codec.text import Names
+from bcdl.errors import require
+from bcdl.graph import limits
+from bcdl.graph.program import Column, Program, Signature, Usual
+from bcdl.tasks.task import Kind, Task
+
+_KINDS = get_args(Kind)
+_RANGE_BITS = 5  # the usual range is 16 to 32 units wide, and its mean is kept to half a unit
+_PIXEL_EXPONENT = 3  # of the unit for 0..255
+
+
+def code_program(coder: Coder, program: Program) -> Program:
+    name, signature = Names(coder), program.signature
+    task = code_task(coder, name, program.task)
+    if task and task.names:
+        outputs = len(replace(task, names=()).named(task.width(program.output_shape)))
+        require(len(task.names) == outputs, "each output needs a name")
+    columns = _code_columns(coder, name, signature)
+    usual = (
+        _code_usual(coder, signature.usual) if coder.flag("usual", bool(signature.usual)) else None
+    )
+    keywords = _code_names(coder, name, "keywords", program.keywords)
+    signature = replace(signature, columns=columns, usual=usual)
+    fits = not columns or signature.shape == (len(signature.feature_names),)
+    require(fits, "each input needs a column")
+    return replace(program, signature=signature, task=task, keywords=keywords)
+
+
+def code_task(coder: Coder, name: Names, task: Task | None) -> Task | None:
+    if not coder.flag("task", task is not None):
+        return None
+    task = task or Task()
+    position = coder.natural("kind", _KINDS.index(task.kind))
+    require(position < len(_KINDS), "an unknown task")
+    options = [coder.flag("task option", flag) for flag in (task.probabilities, task.last_axis)]
+    return Task(_KINDS[position], _code_names(coder, name, "names", task.names), *options)
+
+
+def _code_names(coder: Coder, name: Names, what: str, names: Sequence[str]) -> tuple[str, ...]:
+    count = limits.within(what, coder.natural(what, len(names)), limits.MAX_CHANNELS)
+    return tuple(map(name, names or [""] * count))
+
+
+def _code_columns(coder: Coder, name: Names, signature: Signature) -> tuple[Column, ...]:
+    given = signature.columns
+    names = _code_names(coder, name, "columns", [column.name for column in given])
+    return tuple(
+        Column(title, _code_names(coder, name, "categories", column.categories))
+        for title, column in zip(names, given or map(Column, names), strict=True)
+    )
+
+
+def _code_usual(coder: Coder, usual: Usual | None) -> Usual:
+    low, mean, high = usual or Usual(0, 0, 1)
+    exponent = frexp(max(high - low, abs(high) / 2**24, 1e-30))[1] - _RANGE_BITS
+    exponent = _PIXEL_EXPONENT + coder.integer("unit", exponent - _PIXEL_EXPONENT)
+    limits.within("a range's exponent", abs(exponent), 128)
+    unit = ldexp(1, exponent)
+    first = coder.integer("low", floor(low / unit))
+    most = (1 << _RANGE_BITS) + 1
+    width = most - coder.natural("width", max(0, most - ceil(high / unit) + first))
+    middle = coder.raw(_RANGE_BITS + 1, min(max(round(2 * (mean / unit - first)), 0), 63))
+    require(width >= 0, "the usual range is empty")
+    return Usual(first * unit, (first + middle / 2) * unit, (first + width) * unit)

@@ -1,0 +1,135 @@
+"""A layer's steps, biases and weights. Small layers get the context model, and large ones go in
+bulk."""
+
+from collections.abc import Callable, Hashable, Mapping
+from math import prod
+
+import numpy as np
+
+from bcdl.codec import bulk
+from bcdl.codec.coder import Coder, Decoder, Encoder
+from bcdl.codec.contexts import Grid, code_matrix
+from bcdl.codec.state import State
+from bcdl.graph.limits import MAX_MAGNITUDE, within
+from bcdl.graph.ops import Conv
+from bcdl.graph.program import Program
+from bcdl.graph.steps import MAX_CODE, code_of, step_of
+from bcdl.graph.weights import Array, QuantisedWeights, Weights
+
+MAX_MODELLED_WEIGHTS = 1 << 19
+# The context model codes about 300,000 decisions a second. Past this many, layers go in bulk.
+_DECISION_BUDGET = 400_000
+_USUAL_STEP_CODE = -32
+_LONG_VECTOR = 128  # from here, a bulk layer's biases and steps go in bulk too
+
+
+def _modelled(layers: Mapping[int, Weights]) -> set[int]:
+    """The layers that get the context model: the cheapest first, while the budget lasts."""
+    decisions = {}
+    for key, weights in layers.items():
+        decisions[key] = weights.values.size
+        if weights.values.size <= _DECISION_BUDGET:  # two more for each bit of length
+            decisions[key] += 2 * int(np.frexp(weights.values)[1].sum())
+    order = sorted(decisions, key=decisions.__getitem__)
+    spent = np.cumsum([decisions[key] for key in order])
+    return {key for key, total in zip(order, spent, strict=True) if total <= _DECISION_BUDGET}
+
+
+def blank(shape: tuple[int, ...], biases: int) -> QuantisedWeights:
+    """What a reader knows of a layer before its numbers. It takes no memory."""
+    zero = np.zeros(1, np.float32)
+    return QuantisedWeights(
+        np.broadcast_to(np.int32(0), shape), zero, np.broadcast_to(zero, biases)
+    )
+
+
+class Numbers:
+    """Codes one layer after another, in either direction. A reader passes blanks."""
+
+    def __init__(self, coder: Coder) -> None:
+        self.coder, self.modelled_weights = coder, 0
+        self.layer_bytes: list[int] = []
+
+    @property
+    def spent(self) -> int:
+        return self.coder.spent
+
+    def program(self, program: Program) -> Program:
+        def grid(index: int) -> Grid:
+            layer, (source, *_) = program.nodes[index]
+            if isinstance(layer, Conv):
+                return Grid.whole(layer.weights.values.shape[1:])
+            return Grid.behind(program.nodes, program.shapes, source)
+
+        layers = {index: layer.weights for index, layer in program.layers.items()}
+        return program.with_weights(self._layers(layers, grid))
+
+    def state(self, state: State) -> State:
+        layers = dict(enumerate(layer.weights for layer in state.layers.values()))
+
+        def grid(index: int) -> Grid:
+            _, columns, *kernel = layers[index].values.shape
+            return Grid.whole((columns, prod(kernel[:-1]), prod(kernel[-1:])))
+
+        coded = self._layers(layers, grid).values()
+        return state.with_weights(dict(zip(state.layers, coded, strict=True)))
+
+    def _layers(
+        self, layers: Mapping[int, Weights], grid: Callable[[int], Grid]
+    ) -> dict[int, Weights]:
+        coder = self.coder
+        small = _modelled(layers) if coder.writes else set()
+        coded: dict[int, Weights] = {}
+        for key, weights in layers.items():
+            start, shape = self.spent, weights.values.shape
+            matrix = weights.values.reshape(shape[0], -1)
+            if coder.writes:
+                within("a weight", max(int(matrix.max()), -int(matrix.min())), MAX_MAGNITUDE)
+            scales = self._scales(key, weights, key not in small)
+            if coder.flag("modelled", key in small):
+                self.modelled_weights += matrix.size
+                within("context-coded weights", self.modelled_weights, MAX_MODELLED_WEIGHTS)
+                matrix = code_matrix(coder, key, matrix, grid(key))
+            else:
+                matrix = self._bulk(matrix)
+            coded[key] = QuantisedWeights(matrix.reshape(shape), *scales)
+            self.layer_bytes.append(self.spent - start)
+        return coded
+
+    def _scales(self, key: int, weights: Weights, in_bulk: bool) -> tuple[Array, Array, float]:
+        coder = self.coder
+        count = len(weights.values) if coder.flag("row steps", len(weights.step) > 1) else 1
+        given = np.broadcast_to(code_of(weights.step), count)
+        usual = int(np.sort(given)[count // 2]) - _USUAL_STEP_CODE
+        usual = _USUAL_STEP_CODE + coder.integer("step", usual)
+        codes = np.array([usual])
+        if count > 1:
+            codes = usual + self._vector("row step", given - np.int64(usual), in_bulk)
+        within("a step's code", int(np.abs(codes).max()), MAX_CODE)
+        if not len(weights.bias):
+            return step_of(codes), np.zeros(0, np.float32), 0.0
+        bias_code = usual + coder.integer("bias step", int(code_of(weights.bias_step)) - usual)
+        within("a step's code", abs(bias_code), MAX_CODE)
+        bias_step = step_of(bias_code)
+        multiples = np.rint(weights.bias / bias_step).astype(np.int64)
+        multiples = self._vector(("bias", key), multiples, in_bulk)
+        return step_of(codes), multiples.astype(np.float32) * bias_step, float(bias_step)
+
+    def _vector(self, name: Hashable, values: Array, in_bulk: bool) -> Array:
+        if self._goes_in_bulk(values, in_bulk):
+            return self._bulk(values[None].astype(np.int32))[0].astype(np.int64)
+        return np.array([self.coder.integer(name, value) for value in values.tolist()])
+
+    def _goes_in_bulk(self, vector: Array, wanted: bool) -> bool:
+        fits = wanted and np.abs(vector).max() <= MAX_MAGNITUDE
+        return len(vector) >= _LONG_VECTOR and self.coder.flag("bulk vector", bool(fits))
+
+    def _bulk(self, matrix: Array) -> Array:
+        if self.coder.writes:
+            tables = Encoder()
+            self.coder.block(np.concatenate(bulk.write(tables, matrix)).astype("<u2").tobytes())
+            self.coder.block(tables.finish())
+            return matrix
+        words = np.frombuffer(self.coder.block(), "<u2")
+        values, _ = bulk.read(Decoder(bytes(self.coder.block())), words, matrix.size)
+        return values.reshape(matrix.shape)

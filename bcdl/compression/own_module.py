@@ -1,0 +1,100 @@
+"""The user's own module as a subject. Its file holds the state dict, and no graph."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import nn
+
+from bcdl.capture.state import state_of, tensors_of
+from bcdl.codec import file
+from bcdl.codec.state import Entry, State
+from bcdl.compression.subject import Key, Runner, Slot, Subject
+from bcdl.graph.ops import Origin
+from bcdl.graph.weights import Weights
+
+_FEW_ROWS = 16  # a layer with no more outputs than this may well be one of several heads
+
+
+@dataclass(frozen=True, eq=False)
+class OwnModule(Subject):
+    """It takes inputs as the module does, computes in float32, and its keys are tensor names."""
+
+    module: nn.Module  # never run: each runner has a copy
+    state: State
+    origins_by_key: bool = False
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "OwnModule":
+        """`module` is a copy that nobody else holds."""
+        return cls(module.eval(), state_of(module))
+
+    @property
+    def stored(self) -> State:
+        return self.state
+
+    @cached_property
+    def weights(self) -> dict[Key, Weights]:
+        return {name: layer.weights for name, layer in self.state.layers.items()}
+
+    def with_weights(self, weights: Mapping[Key, Weights]) -> "OwnModule":
+        return self.with_stored(self.state.with_weights({str(k): w for k, w in weights.items()}))
+
+    def with_stored(self, stored: file.Model) -> "OwnModule":
+        assert isinstance(stored, State)
+        return replace(self, state=stored)
+
+    def runner(self, device: torch.device) -> Runner:
+        """It holds what `load_into` would give the model."""
+        held, stand_ins = self.module.state_dict(keep_vars=True), {}
+        for entry, tensor in tensors_of(self.state):
+            tensor = tensor.to(device, torch.float32 if tensor.is_floating_point() else None)
+            for name in entry.names:
+                is_parameter = isinstance(held[name], nn.Parameter)
+                stand_ins[id(held[name])] = nn.Parameter(tensor, False) if is_parameter else tensor
+        # With these in its memo, deepcopy copies the module's structure and none of its weights.
+        module = copy.deepcopy(self.module, stand_ins).float().to(device)
+
+        def places(entry: Entry | None) -> list[tuple[nn.Module, str]]:
+            paths = (name.rpartition(".") for name in (entry.names if entry else ()))
+            return [*dict.fromkeys((module.get_submodule(path), name) for path, _, name in paths)]
+
+        layers = self.state.layers.items()
+        return Runner(module, {k: Slot(places(w), places(b), t) for k, (w, b, t, _) in layers})
+
+    def origin(self, key: Key) -> Origin:
+        name = str(key)
+        if not self.origins_by_key:
+            name = name.removesuffix(".weight") if name != "weight" else ""
+        return Origin(name, *map(np.arange, self.weights[key].values.shape[:2]))
+
+    def shrunk(self) -> "OwnModule":
+        """Dead units stay, as zeros that cost next to nothing."""
+        return self
+
+    def renumbered(self) -> "OwnModule":
+        return replace(self, origins_by_key=True)
+
+    @property
+    def is_constant(self) -> bool:
+        """An empty layer may be one branch of many, so only a wholly empty model is known to be."""
+        return not any(weights.values.any() for weights in self.weights.values())
+
+    @property
+    def heads(self) -> set[Key]:
+        narrow = {key for key, weights in self.weights.items() if len(weights.values) <= _FEW_ROWS}
+        return {*narrow, list(self.weights)[-1]} - self.lookups
+
+    @cached_property
+    def lookups(self) -> set[Key]:
+        return {
+            key
+            for key, layer in self.state.layers.items()
+            for name in layer.weight.names
+            if isinstance(
+                self.module.get_submodule(name.rpartition(".")[0]), nn.Embedding | nn.EmbeddingBag
+            )
+        }
