@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from itertools import groupby
 from typing import Any, ClassVar, Self
 
 import torch
@@ -41,6 +40,10 @@ class NoisyLayer(nn.Module):
     warmup_epochs: ClassVar[float] = 1.0  # how long the KL usually takes to reach its weight
     first_layer: ClassVar[dict[str, Any]] = {}  # options that differ on the net's first layer
 
+    is_last = False  # whether the net calls no Linear or Conv after it; `convert` sets it
+    called = False  # whether training has called it
+    _was_frozen = False
+
     def __init__(self, layer: Plain) -> None:
         super().__init__()
         self.weight, self.bias = layer.weight, layer.bias
@@ -48,7 +51,9 @@ class NoisyLayer(nn.Module):
         self.steps = 0  # optimiser steps so far
         self.total_steps = 1  # the length of the run; `convert` sets it
         self.live: tuple[Tensor, Tensor, int] | None = None  # set while dead units are aside
-        self._plain = (copy.deepcopy(layer).to("meta"),)  # in a tuple, so that it is no child
+        own = [mean for mean in (self.weight, self.bias) if mean is not None]
+        hollow = {id(mean): nn.Parameter(mean.detach().to("meta")) for mean in own}
+        self._plain = (copy.deepcopy(layer, hollow),)  # in a tuple, so that it is no child
 
     def sample(self, x: Tensor) -> Tensor:
         """One noisy output."""
@@ -77,7 +82,23 @@ class NoisyLayer(nn.Module):
 
     @classmethod
     def adapt(cls, model: nn.Module, layers: dict[str, "NoisyLayer"]) -> None:
-        """Runs once, after conversion, for what depends on the whole net."""
+        """Runs once, after conversion, for what depends on the whole net. `layers` are in order."""
+
+    def hold(self) -> None:
+        """Stops the method on a layer whose weight is frozen, until that is unfrozen."""
+        self._was_frozen = True
+        for parameter in self.parameters():
+            if parameter is not self.bias:
+                parameter.requires_grad_(False)
+
+    @property
+    def held(self) -> bool:
+        """Whether the layer adds no noise and no KL, and is never pruned."""
+        return self._was_frozen and not self.weight.requires_grad
+
+    def unless_held(self, posterior: Posterior) -> Posterior:
+        """A held layer has learned no variances and no scores, so it gives its means alone."""
+        return Posterior(posterior.mean, posterior.bias) if self.held else posterior
 
     @property
     def progress(self) -> float:
@@ -85,9 +106,11 @@ class NoisyLayer(nn.Module):
         return min(1.0, self.steps / self.total_steps)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.training:
+        if not self.training or self.held:
             posterior = self.posterior()
             return self.product(x, posterior.mean, posterior.bias)
+        if not (self.called or torch.compiler.is_compiling()):
+            self.called = True
         if not (x.is_cpu and x.dim() == 4 and self.product.spatial_axes == 2):
             return self._sample_live(x)
         # Channels last is far faster on a CPU. A caller with another layout may `view` the result.
@@ -100,13 +123,15 @@ class NoisyLayer(nn.Module):
             return self.sample(x)
         rows, columns, outputs = self.live
 
-        def spread(y: Tensor) -> Tensor:
-            return y.new_zeros(y.shape[0], outputs, *y.shape[2:]).index_add_(1, rows, y)
+        def spread(y: Tensor, axis: int) -> Tensor:
+            shape = (*y.shape[:axis], outputs, *y.shape[axis + 1 :])
+            return y.new_zeros(shape).index_add_(axis, rows, y)
 
-        if columns.numel() < x.shape[1]:
-            x = _along_channels(lambda x: x.index_select(1, columns), x)
+        axis = x.dim() - 1 - self.product.spatial_axes
+        if columns.numel() < x.shape[axis]:
+            x = _along_units(lambda x, axis: x.index_select(axis, columns), x, axis)
         y = self.sample(x)
-        return _along_channels(spread, y) if rows.numel() < outputs else y
+        return _along_units(spread, y, axis) if rows.numel() < outputs else y
 
     def frozen(self) -> Plain:
         """A plain layer that gives what evaluation gives."""
@@ -116,7 +141,7 @@ class NoisyLayer(nn.Module):
         if posterior.bias is not None:
             learns = (self.weight if self.bias is None else self.bias).requires_grad
             plain.bias = nn.Parameter(posterior.bias.detach().clone(), learns)
-        return plain
+        return plain.to(self.weight.device)  # with any tensor that the user attached to it
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self.steps)
@@ -129,13 +154,18 @@ class NoisyLayer(nn.Module):
 
 
 def total_kl(layers: Iterable[NoisyLayer]) -> Tensor:
-    runs = [[*alike] for _, alike in groupby(layers, type)]
-    return reduce(torch.add, (alike[0].joint_kl(alike) for alike in runs))
+    layers = list(layers)
+    kinds: dict[type[NoisyLayer], list[NoisyLayer]] = {}
+    for layer in layers:
+        if not layer.held:
+            kinds.setdefault(type(layer), []).append(layer)
+    terms = [kind.joint_kl(alike) for kind, alike in kinds.items()]
+    return reduce(torch.add, terms) if terms else layers[0].weight.new_zeros(())
 
 
-def _along_channels(operation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """Indexes channels-last images as a matrix of pixels, which is quick and keeps the layout."""
-    if x.dim() < 4 or x.stride(1) > 1:
-        return operation(x)
-    pixels = x.movedim(1, -1)
-    return operation(pixels.flatten(0, 2)).unflatten(0, pixels.shape[:3]).movedim(-1, 1)
+def _along_units(operation: Callable[[Tensor, int], Tensor], x: Tensor, axis: int) -> Tensor:
+    """Indexes a map with its units last in memory as a matrix, which is quick and keeps that."""
+    if x.dim() < 4 or x.stride(axis) > 1:
+        return operation(x, axis)
+    pixels = x.movedim(axis, -1)
+    return operation(pixels.flatten(0, -2), 1).unflatten(0, pixels.shape[:-1]).movedim(-1, axis)

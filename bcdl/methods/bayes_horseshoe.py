@@ -9,8 +9,11 @@ from torch import Tensor, nn
 
 from bcdl.errors import require
 from bcdl.methods.gaussian import INITIAL_LOG_VAR
-from bcdl.methods.products import Plain
+from bcdl.methods.products import Plain, widened
 from bcdl.methods.scale_mixture import ScaleMixture
+
+# The prior draws a factor's log-variance to log 2, and z's moments grow as exp(exp(log-variance)).
+_MAX_FACTOR_LOG_VAR = 2.0
 
 
 class LogNormal(nn.Module):
@@ -24,8 +27,8 @@ class LogNormal(nn.Module):
 
 def _kl_gamma(factors: Sequence[LogNormal], power: int) -> Tensor:
     """From Gamma(1/2, 1) for a power of 1, and from InvGamma(1/2, 1) for -1."""
-    m = power * torch.cat([factor.mean.flatten() for factor in factors])
-    log_var = torch.cat([factor.log_var.flatten() for factor in factors])
+    m = power * widened(torch.cat([factor.mean.flatten() for factor in factors]))
+    log_var = widened(torch.cat([factor.log_var.flatten() for factor in factors]))
     return ((m + log_var.exp() / 2).exp() - (m + log_var + 1 + log(2)) / 2).sum()
 
 
@@ -65,6 +68,11 @@ class BayesHorseshoeLayer(ScaleMixture):
         a = [factor for layer in layers for factor in (layer.shared_scale_a, layer.scale_a)]
         b = [factor for layer in layers for factor in (layer.shared_scale_b, layer.scale_b)]
         return _kl_gamma(a, 1) + _kl_gamma(b, -1)
+
+    def constrain(self) -> None:
+        super().constrain()
+        for factor in (self.shared_scale_a, self.shared_scale_b, self.scale_a, self.scale_b):
+            factor.log_var.clamp_(max=_MAX_FACTOR_LOG_VAR)
 
     def _log_scale(self) -> tuple[Tensor, Tensor]:
         """The mean and variance of log z, which is normal."""

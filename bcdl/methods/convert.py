@@ -1,8 +1,8 @@
 """Turning a plain net into a noisy one and back, and the two calls a training loop adds."""
 
-import copy
 import inspect
 import pkgutil
+import warnings
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from importlib import import_module
@@ -16,9 +16,13 @@ import bcdl.methods
 from bcdl.errors import BcdlError, require, suggest
 from bcdl.methods.base import NoisyLayer, total_kl
 from bcdl.methods.copying import copy_of
+from bcdl.methods.none import NoneLayer
 from bcdl.methods.products import Plain
+from bcdl.methods.usage import Example, Usage
 
 Options = Mapping[str, Any]
+
+_STEPS_TO_BE_CALLED = 10  # even a layer that training skips at random has been called by then
 
 
 def convert(
@@ -29,25 +33,30 @@ def convert(
     first_layer: Options | None = None,
     per_layer: Mapping[str, Options] | None = None,
     total_steps: int = 1000,
+    example_input: Example | None = None,
+    legacy: bool = False,
     **options: Any,
 ) -> nn.Module:
     """A copy of `net` whose Linear and Conv layers train with `method`, from the same outputs.
 
     Args:
         layers: Names, glob patterns or parent modules of the layers to convert; by default all.
-        first_layer: Options that differ on the net's first layer.
+        first_layer: Options that differ on the first layer that the net calls.
         per_layer: Options that differ on the layers that each name or pattern matches.
         total_steps: The optimiser steps that training will take, for methods that ramp up.
+        example_input: A batch, as a tensor, a tuple or a dict of keywords. It shows in which order
+            the layers are called, and whose weights are read directly. Without it, the code does.
+        legacy: Takes the layers in the order of their definition, and gives the method to tied and
+            directly read ones too. Checkpoints from before this option existed were built so.
         options: The method's own, for every layer.
     """
     kind = method_named(method) if isinstance(method, str) else method
     require(isinstance(net, nn.Module), f"Pass a torch module, not a {type(net).__name__}.")
     try:
-        model = copy.deepcopy(unwrap(net))
+        model = copy_of(unwrap(net))
     except (RuntimeError, TypeError) as error:
         raise BcdlError(
-            "This model cannot be copied. If it uses torch's prune or weight_norm, make that "
-            f"permanent first, with prune.remove or remove_weight_norm. ({error})"
+            f"This model cannot be copied: {error}. Remove that attribute while converting."
         ) from error
     require(not noisy_layers(model), "This model is already converted.")
     plain = {name: module for name, module in model.named_modules() if _convertible(module)}
@@ -56,17 +65,29 @@ def convert(
     patterns = ["*"] if layers is None else [layers] if isinstance(layers, str) else layers
     chosen = {name: dict(options) for pattern in patterns for name in _matching(pattern, plain)}
     require(chosen, "layers is empty, so there is nothing to convert.")
-    first = kind.first_layer if first_layer is None else first_layer
-    chosen.get(next(iter(plain)), {}).update(first)
+    usage = Usage.as_defined(model) if legacy else Usage.of(model, example_input)
+    order = [name for name in dict.fromkeys([*usage.order, *plain]) if name in plain]
+    chosen.get(order[0], {}).update(kind.first_layer if first_layer is None else first_layer)
     for pattern, special in (per_layer or {}).items():
         for name in _matching(pattern, chosen):
             chosen[name].update(special)
 
-    wrapped = {plain[name]: _wrap(kind, name, plain[name], own) for name, own in chosen.items()}
-    for layer in wrapped.values():
-        layer.total_steps = max(1, total_steps)
-    model = _substitute(model, wrapped)
-    kind.adapt(model, {name: wrapped[plain[name]] for name in plain if name in chosen})
+    wrapped = {name: _wrap(kind, name, plain[name], own) for name, own in chosen.items()}
+    exposed = usage.exposed if _has_posterior(kind) else set()
+    wrapped |= {name: _wrap(NoneLayer, name, plain[name], {}) for name in exposed & set(chosen)}
+    if exposed >= set(chosen):
+        warnings.warn(
+            "Every layer to convert has tied or directly read weights, so all train without noise.",
+            stacklevel=2,
+        )
+    for name, layer in wrapped.items():
+        layer.total_steps, layer.is_last = max(1, total_steps), name == usage.order[-1]
+    model = _substitute(model, {plain[name]: layer for name, layer in wrapped.items()})
+    kind.adapt(model, {name: wrapped[name] for name in order if name in chosen.keys() - exposed})
+    for name, layer in wrapped.items():
+        if not plain[name].weight.requires_grad:
+            layer.hold()
+    _close_fused_paths(model)
     return model
 
 
@@ -78,9 +99,26 @@ def kl(model: nn.Module) -> Tensor:
 @torch.no_grad()
 def constrain(model: nn.Module) -> None:
     """Call after each optimiser step. It caps variances, and moves ramps along."""
-    for layer in _converted(model):
+    layers = _converted(model)
+    for layer in layers:
         layer.steps += 1
-        layer.constrain()
+        if not layer.held:
+            layer.constrain()
+    if layers[0].steps == _STEPS_TO_BE_CALLED and any(layer.called for layer in layers):
+        _warn_of_uncalled(model)
+
+
+def _warn_of_uncalled(model: nn.Module) -> None:
+    if names := [
+        name
+        for name, layer in noisy_layers(model).items()
+        if _has_posterior(type(layer)) and not (layer.called or layer.held)
+    ]:
+        warnings.warn(
+            f"Training has not called {', '.join(names)}. If the net reads their weights directly, "
+            "its results are wrong: give convert an example_input, or leave them out of layers.",
+            stacklevel=4,
+        )
 
 
 @torch.no_grad()
@@ -96,9 +134,10 @@ def freeze(model: nn.Module, *, prune: bool = True) -> nn.Module:
         plain = replacements[id(layer)] = layer.frozen()
         if prune:
             _zero_dead(plain, layer)
-        for key, mean in list(plain.named_parameters()):
+        for key in ("weight", "bias"):
+            mean, source = getattr(plain, key), getattr(layer, key)
             # Every module that shares this parameter then gets the same copy.
-            if torch.equal(mean, source := getattr(layer, key)):
+            if source is not None and torch.equal(mean, source):
                 setattr(plain, key, replacements.setdefault(id(source), mean))
     return copy_of(model, replacements).eval()
 
@@ -139,6 +178,11 @@ def _converted(model: nn.Module) -> list[NoisyLayer]:
     return layers
 
 
+def _has_posterior(kind: type[NoisyLayer]) -> bool:
+    """Such a method scales or prunes weights, which only a call of the layer takes into account."""
+    return kind.posterior is not NoisyLayer.posterior
+
+
 def _convertible(module: nn.Module) -> bool:
     # A subclass with its own forward may compute anything, so it stays as it is.
     forwards = (nn.Linear.forward, nn.Conv1d.forward, nn.Conv2d.forward)
@@ -163,7 +207,8 @@ def _wrap(kind: type[NoisyLayer], name: str, layer: Any, options: Options) -> No
     try:
         require(
             isinstance(layer.weight, nn.Parameter) and not nn.parameter.is_lazy(layer.weight),
-            "its weight is lazy or computed. Run the net once, and remove any parametrisation.",
+            "its weight is lazy or computed. Run the net once, and make any parametrisation, "
+            "pruning or weight_norm permanent, as prune.remove does. Or leave it out of layers.",
         )
         require(
             not (layer._forward_hooks or layer._forward_pre_hooks),
@@ -177,6 +222,18 @@ def _wrap(kind: type[NoisyLayer], name: str, layer: Any, options: Options) -> No
     for key in layer.__constants__:  # a net's forward may read in_features and the like
         setattr(noisy, key, getattr(layer, key))
     return noisy
+
+
+def _close_fused_paths(model: nn.Module) -> None:
+    """torch's encoder layer may evaluate from its children's weights, unless one has a hook."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoderLayer):
+            for layer in noisy_layers(module).values():
+                layer.register_forward_pre_hook(_do_nothing)
+
+
+def _do_nothing(*_: Any) -> None:
+    pass
 
 
 def _substitute(model: nn.Module, replacements: Mapping[Any, nn.Module]) -> nn.Module:

@@ -38,10 +38,13 @@ class FixedRateLayer(NoisyLayer):
 
 
 def keep_mask(x: Tensor, p: float) -> Tensor:
-    """A new tensor like `x`: 0 with probability `p`, rounded to a multiple of 2^-16, and else 1.
+    """A new tensor like `x`: 0 with probability `p`, and else 1.
 
-    Each 64-bit draw makes four decisions, which on a CPU is several times faster than `bernoulli`.
+    On a CPU each 64-bit draw makes four decisions, which is several times faster than `bernoulli`,
+    and rounds `p` to a multiple of 2^-16.
     """
+    if not x.is_cpu or torch.compiler.is_compiling():
+        return (torch.rand_like(x, dtype=torch.float32) >= p).to(x.dtype)
     words = x.new_empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(1 << 63), None)
     levels = words.view(torch.int16)[: x.numel()].view(x.shape)
     return levels.float().ge_(round(p * _LEVELS) - _LEVELS // 2).to(x.dtype)

@@ -1,4 +1,8 @@
-"""Sampling a Gaussian pre-activation, at little more than the cost of its two products."""
+"""Sampling a Gaussian pre-activation, at little more than the cost of its two products.
+
+The backward passes are written by hand, from what forward saved. Autograd knows nothing of how
+those tensors depend on the inputs, so a backward pass that is itself recorded recomputes them.
+"""
 
 from math import log, prod
 from typing import Any
@@ -8,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bcdl.errors import require
-from bcdl.methods.products import Product
+from bcdl.methods.products import Product, widened
 
 INITIAL_LOG_VAR = -9.0
 _MIN_VARIANCE = 1e-12  # the root has no gradient at 0, which an all-zero input reaches
@@ -26,7 +30,7 @@ def noise_like(x: Tensor) -> Tensor:
     stream. They depend on each other, though no unit meets the same number twice. Within an example
     the noise is independent and normal, so its expected loss and gradient are unchanged.
     """
-    if not x.is_cpu or x.dim() < 2 or not x.numel():
+    if not x.is_cpu or x.dim() < 2 or not x.numel() or torch.compiler.is_compiling():
         return torch.randn_like(x)
     size = prod(x.shape[1:])
     shift = size // _FRESH_SHARE + 1
@@ -49,8 +53,16 @@ def gaussian_product(
     That output is itself Gaussian, N(x mean + bias, x² variance + bias_variance), so it is drawn
     directly: the local reparameterisation.
     """
-    full_precision = x.dtype.itemsize >= 4 and not torch.is_autocast_enabled(x.device.type)
-    if x.dim() == 2 and not product.spatial_axes and full_precision:
+    device = x.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+    if dtype == torch.float16 or torch.compiler.is_compiling():
+        # The plain formula: x² overflows float16 from 256, and a compiler does its own fusing.
+        centre = product(x, mean, bias)
+        with torch.autocast(device, enabled=False):
+            shift = None if bias_variance is None else widened(bias_variance)
+            std = _std(product(widened(x).square(), widened(variance), shift))
+        return torch.addcmul(centre, std, noise_like(std)).to(centre.dtype)
+    if x.dim() == 2 and not product.spatial_axes and dtype.itemsize >= 4:
         return _Dense.apply(x, mean, variance, bias, bias_variance)
     return _Draw.apply(product(x, mean, bias), product(_Square.apply(x), variance, bias_variance))
 
@@ -62,15 +74,32 @@ def log_var_cap(max_variance: float) -> float:
 
 def initial_log_var(weight: Tensor) -> float:
     """Noise small against the weights, so that a trained net survives its first steps."""
-    return min(INITIAL_LOG_VAR, log(float(weight.detach().square().mean()) + 1e-8) - 5)
+    return min(INITIAL_LOG_VAR, log(float(widened(weight.detach()).square().mean()) + 1e-8) - 5)
+
+
+def _std(variance: Tensor) -> Tensor:
+    return widened(variance).clamp_min(_MIN_VARIANCE).sqrt_()
+
+
+def _recorded(slope: Tensor, variance: Tensor) -> Tensor:
+    """The same slope, which autograd now knows to fall as 1 / sqrt(variance)."""
+    std = _std(variance)
+    return slope * (std.detach() / std)
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` of matrices, without a gradient. On AMD, only oneDNN uses AVX-512 for it."""
+    """`F.linear` of matrices. On AMD, only oneDNN uses AVX-512 for it, and that has no gradient."""
     large = x.numel() * len(weight) >= _ONEDNN_MULTIPLY_ADDS
-    if _ONEDNN and large and x.is_cpu and x.dtype == torch.float32:
+    suits = _ONEDNN and large and x.is_cpu and x.dtype == torch.float32
+    if suits and not (torch.is_grad_enabled() or _overlaps(x) or _overlaps(weight)):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
+
+
+def _overlaps(matrix: Tensor) -> bool:
+    """Whether entries may share memory, as after `expand` or `unfold`. oneDNN forbids that."""
+    (inner, length), (outer, _) = sorted(zip(matrix.stride(), matrix.shape, strict=True))
+    return inner == 0 or outer < inner * length
 
 
 class _Dense(torch.autograd.Function):
@@ -90,12 +119,15 @@ class _Dense(torch.autograd.Function):
         noise = noise_like(std)
         out = _linear(x, mean, bias).addcmul_(std, noise)
         slope = torch.div(noise, std.add_(std), out=std)  # of the output, in its variance
-        ctx.save_for_backward(x, squares, mean, variance, slope)
+        ctx.save_for_backward(x, squares, mean, variance, bias_variance, slope)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, squares, mean, variance, slope = ctx.saved_tensors
+        x, squares, mean, variance, bias_variance, slope = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            squares = x * x
+            slope = _recorded(slope, _linear(squares, variance, bias_variance))
         to_variance, needed = grad * slope, ctx.needs_input_grad
         to_x = None
         if needed[0]:
@@ -128,14 +160,15 @@ class _Draw(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, mean: Tensor, variance: Tensor) -> Tensor:
-        wide = torch.promote_types(variance.dtype, torch.float32)  # halves cannot hold the floor
-        std = variance.to(wide).clamp_min(_MIN_VARIANCE).sqrt_()
+        std = _std(variance)
         noise = noise_like(std)
         out = torch.addcmul(mean, std, noise).to(mean.dtype)
-        ctx.save_for_backward(torch.div(noise, std, out=std))
+        ctx.save_for_backward(torch.div(noise, std, out=std), variance)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        (ratio,) = ctx.saved_tensors
+        ratio, variance = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            ratio = _recorded(ratio, variance)
         return grad, torch.addcmul(ratio.new_zeros(()), ratio, grad, value=0.5)

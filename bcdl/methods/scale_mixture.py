@@ -61,10 +61,9 @@ class ScaleMixture(NoisyLayer):
     def adapt(cls, model: nn.Module, layers: dict[str, NoisyLayer]) -> None:
         # BatchNorm would undo a scale on the outputs before it, and the net's own outputs stay.
         normalised = any(isinstance(module, _BatchNorm) for module in model.modules())
-        last = [m for m in model.modules() if isinstance(m, NoisyLayer | Plain)][-1]
         for layer in layers.values():
             assert isinstance(layer, ScaleMixture)
-            if layer.group == "auto" and (normalised or layer is last):
+            if layer.group == "auto" and (normalised or layer.is_last):
                 layer._group_by(outputs=False)
 
     def sample(self, x: Tensor) -> Tensor:
@@ -78,11 +77,10 @@ class ScaleMixture(NoisyLayer):
         scales = self.scale_posterior()
         z_mean, z_variance, score = map(self._along_weight, scales)
         variance = (z_mean**2 + z_variance) * self.log_var.exp() + z_variance * self.weight**2
-        if self.by_outputs and self.bias is not None:
-            return Posterior(
-                z_mean * self.weight, scales[0] * self.bias, variance, score, scales[2]
-            )
-        return Posterior(z_mean * self.weight, self.bias, variance, score)
+        bias, bias_score = self.bias, None
+        if self.by_outputs and bias is not None:
+            bias, bias_score = scales[0] * bias, scales[2]
+        return self.unless_held(Posterior(z_mean * self.weight, bias, variance, score, bias_score))
 
     def kl(self) -> Tensor:
         return self.joint_kl([self])

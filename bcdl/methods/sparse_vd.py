@@ -24,7 +24,7 @@ class SparseVdLayer(NoisyLayer):
 
     def posterior(self) -> Posterior:
         score = log_alpha(self.weight, self.log_var)
-        return Posterior(self.weight, self.bias, self.log_var.exp(), score)
+        return self.unless_held(Posterior(self.weight, self.bias, self.log_var.exp(), score))
 
     def kl(self) -> Tensor:
         return kl_log_uniform(self.weight, self.log_var)

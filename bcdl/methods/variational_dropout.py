@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from bcdl.errors import require
 from bcdl.methods.base import NoisyLayer, Posterior
 from bcdl.methods.gaussian import gaussian_product, noise_like
-from bcdl.methods.products import Plain
+from bcdl.methods.products import Plain, widened
 
 
 def kingma_kl(log_alpha: Tensor) -> Tensor:
@@ -63,12 +63,12 @@ class VariationalDropoutLayer(NoisyLayer):
         return self.product(x.addcmul(x * std, noise_like(x)), self.weight, self.bias)
 
     def posterior(self) -> Posterior:
-        return Posterior(self.weight, self.bias, self._variance())
+        return self.unless_held(Posterior(self.weight, self.bias, self._variance()))
 
     def kl(self) -> Tensor:
         # One term for each random factor, however many of them share an alpha.
         inputs = self.weight.shape[1] * self.product.groups
-        return kingma_kl(self._capped()).mean() * (
+        return kingma_kl(widened(self._capped())).mean() * (
             inputs if self.on_inputs else self.weight.numel()
         )
 

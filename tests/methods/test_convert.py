@@ -78,7 +78,6 @@ def with_hook():
         (lambda: bcdl.convert(nn.LazyLinear(3)), "lazy"),
         (lambda: bcdl.convert(parametrizations.weight_norm(nn.Linear(2, 3))), "parametrisation"),
         (lambda: bcdl.convert(prune.identity(nn.Linear(2, 3), "weight")), "prune.remove"),
-        (lambda: bcdl.convert(nn.Conv1d(2, 3, 3, padding_mode="reflect")), "padding_mode"),
         (lambda: bcdl.kl(Net()), "not converted"),
         (lambda: bcdl.constrain(Net()), "not converted"),
     ],

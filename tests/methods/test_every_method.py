@@ -108,13 +108,7 @@ def test_a_posterior_variance_is_that_of_the_sampled_weight(
 def test_loss_and_gradients_stay_finite(method, device, bias, log_var, autocast):
     model = convert(small_net(bias).to(device), method, total_steps=1)
     for name, parameter in model.named_parameters():
-        # A log-normal scale with a log-variance of 30 has a mean that no float can hold.
-        log_normal = name.endswith(("_a.log_var", "_b.log_var"))
-        if (
-            log_var
-            and ("log_var" in name or "log_alpha" in name)
-            and not (log_normal and log_var > 0)
-        ):
+        if log_var and ("log_var" in name or "log_alpha" in name):
             nn.init.constant_(parameter, log_var)
     if log_var != -30:
         constrain(model)
@@ -199,3 +193,80 @@ def test_a_step_can_be_captured_once_and_replayed(method):
     assert addresses == [tensor.data_ptr() for tensor in (*model.parameters(), *model.buffers())]
     waiting = ("aten._local_scalar_dense", "aten.nonzero", "aten.masked_select", "aten.equal")
     assert not [op for op, _ in first.calls + between.calls if op.startswith(waiting)]
+
+
+def test_a_training_step_compiles_as_one_graph(method):
+    torch.compiler.reset()
+    net = nn.Sequential(nn.Conv2d(2, 3, 8), nn.Flatten(), nn.Linear(9, 3))
+    model, x = convert(net, method), batch()
+    step = torch.compile(lambda: (model(x), kl(model)), fullgraph=True, backend="eager")
+    y, divergence = step()
+    torch.testing.assert_close(divergence, kl(model))
+    assert_finite(model, y.square().mean() + divergence)
+
+
+def test_second_derivatives_match_finite_differences(method, scatter):
+    net = nn.Sequential(nn.Conv1d(2, 2, 2), nn.Tanh(), nn.Flatten(), nn.Linear(4, 2), nn.Tanh())
+    model, x = scatter(convert(net.double(), method)), torch.randn(3, 2, 3).double()
+    parameters = list(model.parameters())
+    direction = [torch.randn_like(parameter) for parameter in parameters]
+
+    def gradient(shift=0.0, **options):
+        torch.manual_seed(1)
+        for parameter, step in zip(parameters, direction, strict=True):
+            parameter.data += shift * step
+        loss = model(x).square().sum() + (kl(model) / 100).square()
+        return torch.autograd.grad(loss, parameters, **options)
+
+    product = torch.autograd.grad(gradient(create_graph=True), parameters, direction)
+    for exact, ahead, behind in zip(product, gradient(1e-6), gradient(-2e-6), strict=True):
+        torch.testing.assert_close(exact, (ahead - behind) / 2e-6, rtol=1e-5, atol=1e-6)
+
+
+def test_a_frozen_layer_is_left_as_it_is(method):
+    net, x = small_net(), batch()
+    net[0].weight.data[0, 0] = 1e-6  # which sparse_vd scores as dead
+    keys = list(convert(net, method).state_dict())
+    net[0].requires_grad_(False)
+    options = {"min_weights": 1} if method == "magnitude_pruning" else {}
+    model = convert(net, method, total_steps=3, **options)
+    assert list(model.state_dict()) == keys
+    train(model, torch.optim.Adam(model.parameters(), 0.1), range(3))
+    torch.testing.assert_close(model[0](x), net[0](x))
+    torch.testing.assert_close(freeze(model)[0].weight, net[0].weight, rtol=1e-5, atol=0)
+    torch.testing.assert_close(kl(model), kl(model[1:]))
+    assert kl(model[0]) == 0
+    assert model[0].posterior().score is None
+
+
+def test_only_a_layer_that_was_converted_frozen_loses_its_noise_and_only_while_frozen():
+    x = torch.randn(5, 3)
+    thawed = convert(nn.Linear(3, 2).requires_grad_(False)).requires_grad_(True)
+    for layer in (thawed, convert(nn.Linear(3, 2)).requires_grad_(False)):
+        assert not torch.equal(layer(x), layer(x))
+        assert kl(layer) > 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_half_precision_net_stays_finite(method, dtype):
+    net = small_net().to(dtype)
+    net[0].weight.data[0] = 0
+    model, x = convert(net, method), batch().to(dtype)
+    assert model(x).dtype == freeze(model)(x).dtype == dtype
+    assert_finite(model, loss_of(model, x))
+
+
+def test_large_inputs_survive_float16_autocast(method, make_layer):
+    plain, x = make_layer()
+    with torch.autocast(x.device.type, torch.float16):
+        assert method_named(method)(plain)(300 * x).isfinite().all()
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
+@pytest.mark.parametrize("padding", [(1, 2), "same", "valid"])
+def test_every_kind_of_padding_is_kept(mode, padding, scatter, assert_moments):
+    plain = nn.Conv2d(2, 3, (2, 3), padding=padding, dilation=(1, 2), padding_mode=mode)
+    layer, x = scatter(convert(plain, "sparse_vd")), torch.randn(1, 2, 4, 6)
+    moments = {"weight": layer.log_var.exp(), "bias": torch.zeros(3)}
+    variance = torch.func.functional_call(plain, moments, x**2)
+    assert_moments(layer, x, plain(x), variance, count=2000)

@@ -65,3 +65,9 @@ def test_a_net_that_was_never_converted_is_copied_with_its_hooks(attach):
     for parameter in plain.parameters():
         nn.init.ones_(parameter)
     assert torch.equal(own(x), expected)
+
+
+def test_a_tensor_attached_to_a_layer_comes_back():
+    own = net()
+    own[2].register_buffer("note", torch.ones(2))
+    torch.testing.assert_close(bcdl.freeze(bcdl.convert(own)).state_dict(), own.state_dict())

@@ -89,6 +89,27 @@ def test_onednn_products_give_the_plain_values_and_gradients(stride, drawn, monk
     assert_same_with_gradients(fast, plain_sample(plain, x, drawn, *moments), inputs)
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("strides", [(0, 1), (1, 0), (1, 1), (2, 1)])
+def test_overlapping_inputs_and_gradients_never_reach_onednn(strides, drawn, monkeypatch):
+    onednn, seen = torch.ops.mkldnn._linear_pointwise, []
+
+    def record(x, weight, *rest):
+        seen.extend((x, weight))
+        return onednn(x, weight, *rest)
+
+    monkeypatch.setattr(gaussian, "_ONEDNN", True)
+    monkeypatch.setattr(gaussian, "_ONEDNN_MULTIPLY_ADDS", 1)
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", record)
+    plain, x = nn.Linear(19, 7), torch.randn(40).as_strided((5, 19), strides).requires_grad_()
+    moments = (plain.weight, torch.rand_like(plain.weight), plain.bias, torch.rand_like(plain.bias))
+    y = gaussian_product(Product.of(plain), x, *moments)
+    y.sum().backward()
+    torch.testing.assert_close(y, plain_sample(plain, x, drawn, *moments))
+    assert seen
+    assert all(matrix.is_contiguous() or matrix.T.is_contiguous() for matrix in seen)
+
+
 @pytest.mark.parametrize("name", MIXTURES)
 @pytest.mark.parametrize("group", ["inputs", "outputs"])
 def test_a_scale_mixture_gives_the_plain_values_and_gradients(

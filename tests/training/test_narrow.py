@@ -121,3 +121,15 @@ def test_a_pruned_group_is_set_aside(case, method):
     with narrowed(model, optimizer, live_units(lower(model, x.float().contiguous()), model)):
         assert len(first.weight) == 6
         assert first.live[0].tolist() == [0, 2, 3, 4, 5, 6]
+
+
+def test_units_are_found_whatever_axes_come_before_them(case, kind, monkeypatch):
+    model, optimizer, x = case
+    monkeypatch.setattr(gaussian, "noise_like", torch.zeros_like)
+    monkeypatch.setattr(scale_mixture, "noise_like", torch.zeros_like)
+    with narrowed(model, optimizer, UNITS):
+        expected = model(x)
+        torch.testing.assert_close(model(x[0]), expected[0])
+        for leading in [(3,), (3, 7)] if kind == "dense" else []:
+            y = model(x.expand(*leading, *x.shape).contiguous())
+            torch.testing.assert_close(y, expected.expand(*leading, *expected.shape))
