@@ -1,7 +1,11 @@
 """Errors that a user can act on. The command line prints these without a traceback."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+# What moves the cursor, ends a line or reverses the text after it. Joiners are part of words.
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 class BcdlError(ValueError):
@@ -22,3 +26,8 @@ def suggest(word: str, known: Iterable[str]) -> str:
     choices = sorted(known)
     near = get_close_matches(word, choices, n=1)
     return f"Did you mean {near[0]}?" if near else f"Choose from: {', '.join(choices)}."
+
+
+def printable(text: object) -> str:
+    """A user's text for the terminal: one line, with control characters written as escapes."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], str(text))

@@ -11,7 +11,9 @@ from importlib import import_module
 from bcdl import __version__
 from bcdl.cli import usage
 from bcdl.errors import BcdlError, require, suggest
+from bcdl.runs.memory import enough_memory
 from bcdl.runs.schema import JOBS, KEYS
+from bcdl.runs.terminal import printable_lines
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -20,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # A log should keep up with its job, and no class name should end one.
         sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
     try:
-        with _stoppable():
+        with _stoppable(), enough_memory("Close other programs, or use a larger machine."):
             _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except BrokenPipeError:  # the reader, `head` for one, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -49,13 +51,15 @@ def _dispatch(words: list[str]) -> None:
         print(usage.of(command))
         return
 
-    from bcdl.cli import arguments, compose, launch
+    from bcdl.cli import arguments, compose
 
     line = arguments.parse(command, words)
     if line.show_config:
         print(compose.request(line).as_yaml(), end="")
     elif command in JOBS:
-        launch.launch(line)
+        from bcdl.cli.launch import launch
+
+        launch(line)
     else:
         import_module(f"bcdl.cli.{command}").main(compose.request(line).config)
 
@@ -82,4 +86,5 @@ def _stoppable() -> Iterator[None]:
 
 
 def _complain(message: str, error: BaseException) -> None:
-    print(message, *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+    for part in (message, *getattr(error, "__notes__", ())):
+        print(printable_lines(part), file=sys.stderr)

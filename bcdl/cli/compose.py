@@ -89,7 +89,7 @@ def request_from(line: Line, composed: DictConfig, hydra: Any) -> Request:
         raise BcdlError(_explain(error)) from error
     require(
         "experiment" not in values,
-        "An experiment's YAML must open with the line `# @package _global_`. Add it.",
+        "An experiment's YAML needs the line `# @package _global_` above its keys. Add it.",
     )
     for key in PATHS:
         _anchor(values, key, line)

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from bcdl.errors import require
 from bcdl.runs.files import open_model
 from bcdl.runs.folders import existing, output_folder, refuse_to_overwrite
+from bcdl.runs.replacing import drafted
 from bcdl.runs.schema import Config
 from bcdl.runs.terminal import print_table, shown
 
@@ -25,11 +26,14 @@ def main(config: Config) -> None:
     options = {} if config.prefix == Config.prefix else {"prefix": config.prefix}
     require(config.format == "c" or not options, "prefix names C symbols, so it needs format=c.")
     writer, names = _FORMATS[config.format]
-    with output_folder(config.out, "export") as folder:
+    with (
+        output_folder(config.out, "export") as folder,
+        drafted(folder, f"{config.format}_export") as draft,
+    ):
         refuse_to_overwrite(existing(folder, names), config.overwrite)
-        footprint = import_module(writer).write(model.program, folder, **options)
+        footprint = import_module(writer).write(model.program, draft, **options)
     for path in footprint.files:
-        print(f"Wrote {shown(path)}")
+        print(f"Wrote {shown(folder / path.name)}")
     sizes = {".bcdl file": model.nbytes, "flash": footprint.flash, "peak RAM": footprint.ram}
     print()
     print_table(["", "bytes"], ([name, f"{size:,}"] for name, size in sizes.items()))

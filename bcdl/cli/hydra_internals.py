@@ -1,5 +1,6 @@
 """All that bcdl takes from Hydra's private modules. pyproject.toml pins the minor version."""
 
+import re
 from pathlib import Path
 
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
@@ -14,9 +15,13 @@ from bcdl.runs.configs import reading
 
 __all__ = ["BasicSweeper", "Hydra", "UserYaml", "create_config_search_path"]
 
+# What may stand before the keys: blank lines, comments, directives and the document marker.
+_PREAMBLE = re.compile(r"(?:\s|#.*|%.*|---(?=\s))*")
+_PACKAGE = re.compile(r"^(?:---)?[ \t]*#+[ \t]*@package[ \t]+(\S+)", re.MULTILINE)
+
 
 class UserYaml(FileConfigSource):
-    """YAML as editors save it. Behind a byte-order mark, Hydra's own misses `# @package`."""
+    """YAML as editors save it. Hydra's own finds `# @package` only at the very start."""
 
     @staticmethod
     def scheme() -> str:
@@ -25,5 +30,11 @@ class UserYaml(FileConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
         path = Path(self.path, self._normalize_file_name(config_path))
         with reading(path, OmegaConfBaseException) as text:
-            content, header = OmegaConf.create(text), self._get_header_dict(text)
+            content, header = OmegaConf.create(text), {"package": _package(text)}
         return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", content, header)
+
+
+def _package(text: str) -> str | None:
+    preamble = _PREAMBLE.match(text)
+    found = _PACKAGE.search(preamble[0]) if preamble else None
+    return found[1] if found else None

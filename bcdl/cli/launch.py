@@ -6,9 +6,11 @@ from pathlib import Path
 from bcdl.cli import compose, sweep
 from bcdl.cli.arguments import for_hydra
 from bcdl.errors import BcdlError, require
+from bcdl.runs import sweeps
 from bcdl.runs.execute import execute
 from bcdl.runs.folders import output_folder
 from bcdl.runs.job import Job
+from bcdl.runs.replacing import claimed, is_draft, settle
 from bcdl.runs.request import Line, key_of
 from bcdl.runs.terminal import command_line, shown
 
@@ -16,16 +18,19 @@ from bcdl.runs.terminal import command_line, shown
 def launch(line: Line) -> None:
     if resume := line.value("resume"):
         folder = line.path(resume).resolve()
-        if (folder / "sweep.json").exists():
-            sweep.resume(line, folder)
-        else:
-            _resume(line, folder)
+        folder = folder.parent if is_draft(folder) else folder
+        settle(folder)
+        with claimed(folder):
+            if last := sweeps.last_sweep(folder):
+                sweep.resume(line, last)
+            else:
+                _resume(line, folder)
     elif line.multirun:
         sweep.start(line)
     else:
         request = compose.request(line)
         require(not request.config.resume, "Give resume=DIR on the command line, not in YAML.")
-        with output_folder(request.config.out, line.command) as folder:
+        with output_folder(request.config.out, line.command) as folder, claimed(folder):
             _attend(Job.start(request, folder))
 
 
@@ -41,6 +46,7 @@ def _resume(line: Line, folder: Path) -> None:
             "To train on with other settings, use init=DIR.",
         )
     if job.record.status == "finished":
+        job.publish()  # in case it was killed between the two
         print(f"{shown(folder)} has already finished.")
         return
     moved = compose.request(replace(line, overrides=movable)).config
@@ -54,12 +60,14 @@ def _attend(job: Job) -> None:
     try:
         execute(job)
     except KeyboardInterrupt as stop:
-        if not job.replaces:
-            stop.add_note(f"To continue: {job.continuation}")
+        stop.add_note(f"To continue: {job.continuation}")
         raise
     except Exception as error:
-        if job.replaces:
+        if job.record.status == "finished":  # and its files could not all be put in place
+            error.add_note(f"Once that is mended: {job.continuation}")
             raise
+        if job.replacing:
+            error.add_note(f"The earlier results in {shown(job.home)} are unchanged.")
         if not (job.resumed or job.has_results):
             job.withdraw()
         elif job.record.command == "run" and (job.folder / "train.json").exists():

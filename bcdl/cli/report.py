@@ -5,14 +5,18 @@ from pathlib import Path
 from bcdl.errors import require
 from bcdl.report.write import write_report
 from bcdl.runs.folders import existing, output_folder, refuse_to_overwrite
+from bcdl.runs.replacing import drafted
 from bcdl.runs.schema import Config
-from bcdl.runs.terminal import shown
+from bcdl.runs.terminal import shortened, shown
 
 
 def main(config: Config) -> None:
-    runs = Path(shown(config.runs))
-    require(runs.is_dir(), f"There is no folder {runs}. Run `bcdl run` first, or give runs=DIR.")
-    with output_folder(config.out, "report") as folder:
+    runs = Path(shortened(config.runs))
+    require(
+        runs.is_dir(), f"There is no folder {shown(runs)}. Run `bcdl run` first, or give runs=DIR."
+    )
+    with output_folder(config.out, "report") as folder, drafted(folder, "report") as draft:
         refuse_to_overwrite(existing(folder, ("report.html", "results.csv")), config.overwrite)
-        for path in write_report(runs, folder):
-            print(f"Wrote {shown(path)}")
+        paths = write_report(runs, draft)
+    for path in paths:
+        print(f"Wrote {shown(folder / path.name)}")

@@ -5,7 +5,7 @@ import os
 import sys
 import traceback
 from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
@@ -16,20 +16,22 @@ from omegaconf import DictConfig, OmegaConf
 from bcdl.cli import compose
 from bcdl.cli.arguments import quoted
 from bcdl.cli.hydra_internals import BasicSweeper, Hydra
-from bcdl.errors import BcdlError, require
+from bcdl.errors import BcdlError, printable, require
+from bcdl.runs import sweeps
 from bcdl.runs.execute import describe, execute
 from bcdl.runs.folders import (
-    RESULTS,
     output_folder,
-    refuse_to_delete_input,
-    refuse_to_overwrite,
 )
 from bcdl.runs.job import Job
-from bcdl.runs.records import Record, newest_run, read_json, write_json
+from bcdl.runs.records import (
+    JobRecord,
+    SweepRecord,
+)
+from bcdl.runs.replacing import claimed, final_place, is_draft, new_draft
 from bcdl.runs.request import Line, key_of
 from bcdl.runs.schema import Config
-from bcdl.runs.sweeps import JOB_FILES, OWN_FILES, came_to_nothing, files, print_jobs, withdraw
-from bcdl.runs.terminal import command_line, shown
+from bcdl.runs.terminal import command_line, printable_lines, shortened, shown
+from bcdl.runs.trained import newest_run
 
 # bcdl keeps its own records and prints its own lines.
 _QUIET = ["hydra.output_subdir=null", "hydra/job_logging=none", "hydra/hydra_logging=none"]
@@ -49,20 +51,25 @@ class Task:
         folder = self.folder / str(number)
         typed = [o.removeprefix("++") for o in _task_overrides()]
         if not self.threads:
-            print(f"\nJob {number}: {' '.join(typed)}")
+            print(f"\nJob {number}: {printable(' '.join(typed))}")
         with ExitStack() as stack:
             try:
                 if self.threads:
                     log = stack.enter_context((folder / "log.txt").open("a", 1, "utf-8"))
                     stack.enter_context(redirect_stdout(log))
                     stack.enter_context(redirect_stderr(log))
+                stack.enter_context(claimed(folder))
                 objective = self._run(composed, folder, typed)
             except Exception as error:
                 expected = isinstance(error, BcdlError | OSError)
-                print(f"Error: {error}" if expected else traceback.format_exc(), file=sys.stderr)
+                message = f"Error: {error}" if expected else traceback.format_exc()
+                print(printable_lines(message), file=sys.stderr)
                 if not (folder / "job.json").exists():
                     with suppress(BcdlError):
-                        record = Record(self.line.command, "failed", describe(error), typed)
+                        record = JobRecord(
+                            command=self.line.command, status="failed", overrides=typed
+                        )
+                        record.error = describe(error)
                         record.write(folder / "job.json")
                 objective = math.inf
         if self.threads:
@@ -74,6 +81,7 @@ class Task:
             job = Job.reopen(self.line.command, folder)
             require(job.record.overrides == typed, "The sweeper chose other values last time.")
             if job.record.status == "finished" and job.record.objective is not None:
+                job.publish()
                 print("Already finished.")
                 return job.record.objective
         else:
@@ -87,33 +95,28 @@ class Task:
 def start(line: Line) -> None:
     if line.command in ("compress", "eval") and not (line.value("run") or line.value("file")):
         # Chosen once: a run that finishes meanwhile must not split the sweep.
-        line = replace(line, overrides=[*line.overrides, f"run={shown(newest_run())}"])
+        line = replace(line, overrides=[*line.overrides, f"run={shortened(newest_run())}"])
     with compose.hydra_for(line) as hydra:
         configs, count = _plan(hydra, line)
-        with output_folder(configs[0].out, "sweep") as folder:
-            in_the_way = files(folder, OWN_FILES, (*JOB_FILES, *RESULTS["run"]))
-            remedy = f"To continue a sweep: {command_line(line.command, resume=folder)}"
-            refuse_to_overwrite(in_the_way, configs[0].overwrite, remedy)
-            for config in configs:
-                refuse_to_delete_input(in_the_way, config)
+        with output_folder(configs[0].out, "sweep") as home, claimed(home):
+            replacing = sweeps.check_room(line, home, configs)
             _fetch(line, configs)
-            for path in in_the_way:
-                path.unlink()
-            write_json(folder / "sweep.json", {"line": asdict(line)})
+            folder = new_draft(home, "sweep") if replacing else home
+            SweepRecord(line=line).write(folder / "sweep.json")
             try:
                 _sweep(hydra, line, folder, count)
             except BcdlError:
-                if came_to_nothing(line, folder):
-                    withdraw(folder)
+                sweeps.withdraw_if_fruitless(line, folder)
                 raise
 
 
 def resume(given: Line, folder: Path) -> None:
-    line = Line(**read_json(folder / "sweep.json")["line"])
+    """`folder` holds the sweep's record, and lies in one that the caller has claimed."""
+    line = SweepRecord.read(folder / "sweep.json").line
     require(
         line.command == given.command,
-        f"{shown(folder)} holds a sweep of {line.command}. "
-        f"To continue it: {command_line(line.command, resume=folder)}",
+        f"{shown(final_place(folder))} holds a sweep of {line.command}. "
+        f"To continue it: {command_line(line.command, resume=final_place(folder))}",
     )
     for override in given.overrides:
         if key_of(override) != "resume" and override not in line.overrides:
@@ -122,6 +125,7 @@ def resume(given: Line, folder: Path) -> None:
                 f"A resumed sweep keeps its own config, so leave out {override}.",
             )
             line.overrides.append(override)
+    sweeps.refuse_live_jobs(folder)
     with compose.hydra_for(line) as hydra:
         configs, count = _plan(hydra, line)
         _fetch(line, configs)
@@ -166,20 +170,23 @@ def _sweep(hydra: Hydra, line: Line, folder: Path, count: int) -> None:
     master = compose.compose(hydra, line, overrides, RunMode.MULTIRUN)
     task = Task(line, folder, _threads(master.hydra.launcher, count))
     print(f"Sweep of {count} job{'' if count == 1 else 's'} in {shown(folder)}")
-    continuation = f"To continue: {command_line(line.command, resume=folder)}"
+    continuation = f"To continue: {command_line(line.command, resume=final_place(folder))}"
     try:
         hydra.multirun(line.config_name or line.command, task, overrides, False)
     except KeyboardInterrupt as stop:
-        print_jobs(folder)
+        sweeps.print_jobs(folder)
         stop.add_note(continuation)
         raise
     except Exception as error:  # jobs catch their own errors, so this is the launcher's
-        print_jobs(folder)
+        sweeps.print_jobs(folder)
         raise BcdlError(f"The sweep stopped. {describe(error).strip()}\n{continuation}") from error
-    records = print_jobs(folder)
+    records = sweeps.print_jobs(folder)
     failed = sum(record.status != "finished" for record in records)
-    require(not failed, f"{failed} of {len(records)} jobs failed.")
-    print(f"\nNext: {command_line('report', runs=folder)}")
+    kept = f" The earlier results in {shown(folder.parent)} are unchanged." * is_draft(folder)
+    require(not failed, f"{failed} of {len(records)} jobs failed.{kept}")
+    if is_draft(folder):
+        sweeps.replace_earlier(folder)
+    print(f"\nNext: {command_line('report', runs=final_place(folder))}")
 
 
 def _threads(launcher: DictConfig, count: int) -> int | None:

@@ -9,17 +9,20 @@ from zipfile import BadZipFile
 import numpy as np
 
 from bcdl.model import load
+from bcdl.report.breakdown import Breakdown, breakdown
 from bcdl.report.canvas import embedded
 from bcdl.report.figures import calibration, score_histograms
 from bcdl.report.jobs import DAMAGE, Stage, describe
 from bcdl.report.matrices import Picture, file_weights, input_map, weight_picture
 from bcdl.report.results import Result
+from bcdl.runs.records import TrainRecord
 
 
 @dataclass
 class Details:
     """What cannot be drawn stays empty, and `problems` says why."""
 
+    breakdown: Breakdown | None = None
     threshold: float | None = None
     histograms: str = ""
     calibration: str = ""
@@ -36,9 +39,9 @@ class Details:
 
 
 def draw_details(result: Result) -> Details:
-    details = Details()
+    details = Details(breakdown(result.model_metrics, result.file_metrics))
     decisive = result.compress or result.train
-    details.threshold = decisive.result.get("threshold") if decisive else None
+    details.threshold = decisive.result.threshold if decisive else None
     weights: dict[str, np.ndarray] = {}
     if result.train:
         with details.attempt("The posterior"):
@@ -53,21 +56,25 @@ def draw_details(result: Result) -> Details:
                     n: np.where(scores.get(n, -np.inf) < cut, w, 0) for n, w in means.items()
                 }
     with details.attempt("The weights"):
-        if result.compress:
+        # A weights-only file has no program, and its layers no places in one.
+        if result.compress and any(layer.rows for layer in result.compress.result.layers):
             program = load(result.compress.folder / "model.bcdl").program
-            weights = file_weights(program, result.compress.result["layers"])
+            weights = file_weights(program, result.compress.result.layers)
         details.weights = [weight_picture(name, weight) for name, weight in weights.items()]
         if weights and result.train:
             first = next(iter(weights.values()))
-            details.inputs = input_map(first, result.train.result["input_shape"])
+            details.inputs = input_map(first, result.train.result.input_shape)
     with details.attempt("Calibration"):
         measured = {"model": result.eval or result.train, "compressed file": result.compress}
-        bins = {name: stage.result["calibration"] for name, stage in measured.items() if stage}
-        details.calibration = embedded(calibration(bins))
+        bins = {
+            name: s.result.calibration for name, s in measured.items() if s and s.result.calibration
+        }
+        if bins and result.task != "regression":
+            details.calibration = embedded(calibration(bins))
     return details
 
 
-def _posterior(train: Stage) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+def _posterior(train: Stage[TrainRecord]) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
     arrays: dict[str, dict[str, np.ndarray]] = {"mean": {}, "score": {}}
     with (train.folder / "posterior.npz").open("rb") as file, np.load(file) as stored:
         for key in stored:

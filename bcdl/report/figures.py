@@ -8,14 +8,15 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from bcdl.report.canvas import BLUE, INK, MUTED, ORANGE, panels, printable
-from bcdl.report.jobs import Json
+from bcdl.runs.records import EpochRecord
 
-_CURVES = {
-    "val_error": "validation error (%)",
-    "loss": "training cross-entropy",
-    "kl": "KL per example",
-    "units": "live units, all layers",
-}
+_CURVES = (
+    "validation error (%)",
+    "training cross-entropy",
+    "KL per example",
+    "live units, all layers",
+)
+_REGRESSION_CURVES = ("validation variance unexplained (%)", "training loss", *_CURVES[2:])
 _PRUNED = "#b9c1ca"
 
 
@@ -25,18 +26,18 @@ class Curve(NamedTuple):
     history: np.ndarray  # (seeds, epochs, quantities)
 
 
-def history(epochs: list[Json]) -> np.ndarray:
+def history(epochs: list[EpochRecord]) -> np.ndarray:
     """What the learning curves show of one training, an epoch a row."""
-    rows = [epoch | {"units": sum(epoch["units"].values())} for epoch in epochs]
-    return np.array([[row[key] for key in _CURVES] for row in rows], float).reshape(
-        -1, len(_CURVES)
-    )
+    rows = [(e.val_error, e.loss, e.kl, sum(e.units.values())) for e in epochs]
+    values = np.array(rows, float).reshape(-1, len(_CURVES))
+    return np.where(np.isfinite(values), values, np.nan)  # which leaves a gap
 
 
-def learning_curves(curves: Sequence[Curve]) -> Figure:
+def learning_curves(curves: Sequence[Curve], regression: bool = False) -> Figure:
     """The mean over seeds, in a band from the lowest to the highest."""
     figure, axes = panels(len(_CURVES), 2, (5, 2.6))
-    for index, (panel, title) in enumerate(zip(axes, _CURVES.values(), strict=True)):
+    titles = _REGRESSION_CURVES if regression else _CURVES
+    for index, (panel, title) in enumerate(zip(axes, titles, strict=True)):
         for colour, dashed, values in curves:
             y, x = values[..., index], np.arange(values.shape[1]) + 1
             if title.startswith("validation") or y.any():  # many methods have no KL
@@ -75,7 +76,7 @@ def score_histograms(scores: Mapping[str, np.ndarray], threshold: float | None) 
     return figure
 
 
-def calibration(bins: Mapping[str, list[Json]]) -> Figure:
+def calibration(bins: Mapping[str, list[dict[str, float]]]) -> Figure:
     """Accuracy against confidence. A dot's area grows with its share of the examples."""
     figure, (panel,) = panels(1, 1, (3.7, 3.3))
     panel.plot([0, 1], [0, 1], color=MUTED, linewidth=0.8, linestyle=":")

@@ -53,7 +53,9 @@ def frontier(points: Iterable[Point]) -> list[Point]:
     return best
 
 
-def size_against_error(points: Sequence[Point], inches: tuple[float, float] = (10, 4.8)) -> Figure:
+def size_against_error(
+    points: Sequence[Point], inches: tuple[float, float] = (10, 4.8), measure: str = "test error"
+) -> Figure:
     """Each series has a frontier through its own points, which leaves published ones out."""
     figure, (axes,) = panels(1, 1, inches)
     legend = []
@@ -73,7 +75,7 @@ def size_against_error(points: Sequence[Point], inches: tuple[float, float] = (1
     figure.legend(
         legend, [str(key.get_label()) for key in legend], loc="outside upper right", ncols=6
     )
-    axes.set(xscale="log", xlabel="file size", ylabel="test error (%)")
+    axes.set(xscale="log", xlabel="file size", ylabel=f"{measure} (%)")
     sizes = [point.size for point in points]
     axes.set_xlim(min(sizes) / 1.8, max(sizes) * 1.8)
     axes.margins(y=0.12)

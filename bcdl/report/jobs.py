@@ -1,41 +1,48 @@
 """Reading the jobs under a folder. Only data is read: nothing that a config names is imported."""
 
-import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import yaml
 
 from bcdl.errors import require
+from bcdl.runs.records import CompressRecord, EvalRecord, JobRecord, Measured, TrainRecord
+from bcdl.runs.replacing import final_place, is_draft, settle_below
 
 Json = dict[str, Any]
 # What reading raises when a file is missing, cut short or holds something else.
 DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError)
 
-_VERSION = 1
 _STAGES = {"run": ("train", "eval", "compress")}  # any other command is its own one stage
-_NUMBERS = {
-    "train": ("test_error", "val_error"),
-    "eval": ("test_error", "nll", "ece"),
-    "compress": ("test_error", "bytes", "dense_bytes", "macs", "dense_macs"),
+_RESULTS: dict[str, type[Measured]] = {
+    "train": TrainRecord,
+    "eval": EvalRecord,
+    "compress": CompressRecord,
 }
+_WAITING = "It replaces earlier results once the rest has finished. Resume it to get there."
+_Result = TypeVar("_Result", bound=Measured, covariant=True)
 
 
 @dataclass(frozen=True, eq=False)
-class Stage:
+class Stage(Generic[_Result]):
     """One job's training, evaluation or compression."""
 
     kind: str
     folder: Path
-    record: Json  # job.json
+    record: JobRecord
     config: Json
-    result: Json  # train.json, eval.json or compress.json
+    result: _Result
 
     @property
     def started(self) -> str:
-        return str(self.record.get("started"))
+        return self.record.started
+
+    @property
+    def has_run(self) -> bool:
+        """Whether its model came from a trained run, and not from a file."""
+        return bool(self.record.run) or self.record.command in ("train", "run")
 
 
 class Absent(NamedTuple):
@@ -46,39 +53,42 @@ class Absent(NamedTuple):
     reason: str
 
 
-def read_jobs(runs: Path) -> tuple[list[Stage], list[Absent]]:
+def read_jobs(runs: Path) -> tuple[list[Stage[Any]], list[Absent]]:
     """The stages of finished jobs, with the training that each came from, wherever that lies."""
-    stages: list[Stage] = []
+    stages: list[Stage[Any]] = []
     absent = []
+    settle_below(runs)
     # A job that shares another's folder keeps its record in compress.job.json or eval.job.json.
     for path in sorted([*runs.rglob("job.json"), *runs.rglob("*.job.json")]):
         if path.name.startswith("."):
             continue
         try:
-            record = _read_json(path)
-            if record["status"] == "finished":
-                kinds = _STAGES.get(record["command"], (record["command"],))
-                stages += [_read_stage(path, kind) for kind in kinds]
-            else:
+            record = JobRecord.read(path)
+            if record.status != "finished":
                 absent.append(_unfinished(path.parent, record))
+            elif any(map(is_draft, path.relative_to(runs).parents)):
+                absent.append(Absent(path.parent, "waiting", _WAITING))
+            else:
+                stages += [_read_stage(path, kind) for kind in _own_stages(path, record)]
         except DAMAGE as error:
             absent.append(Absent(path.parent, "unreadable", describe(error)))
     known = {stage.folder for stage in stages if stage.kind == "train"}
-    for folder in sorted({origin(stage) for stage in stages if stage.record.get("run")} - known):
+    for folder in sorted({origin(stage) for stage in stages if stage.record.run} - known):
         try:
             stages.append(_read_stage(folder / "job.json", "train"))
         except DAMAGE as error:
             absent.append(Absent(folder, "unreadable", f"Other jobs used it. {describe(error)}"))
-    made = {(stage.kind, stage.folder): stage.started for stage in stages}
+    made = {(stage.kind, stage.folder): stage.record.replaced or stage.started for stage in stages}
     outdated = [s for s in stages if (key := _source(s)) in made and made[key] > s.started]
     reason = "The model that it read has been overwritten since."
     absent += [Absent(stage.folder, "outdated", reason) for stage in outdated]
     return [stage for stage in stages if stage not in outdated], absent
 
 
-def origin(stage: Stage) -> Path:
+def origin(stage: Stage[Any]) -> Path:
     """The folder in which the stage's model was trained."""
-    return (stage.folder / (stage.record.get("run") or "")).resolve()
+    run = stage.record.run
+    return (final_place(stage.folder) / run).resolve() if run else stage.folder
 
 
 def describe(error: Exception) -> str:
@@ -94,40 +104,29 @@ def relative(folder: Path, runs: Path) -> str:
     return "./" + "/".join(Path(os.path.relpath(folder, runs)).parts)
 
 
-def _source(stage: Stage) -> tuple[str, Path] | None:
+def _source(stage: Stage[Any]) -> tuple[str, Path] | None:
     """The kind and folder of the stage that made what this one read."""
-    if not stage.config.get("file"):
+    if stage.record.run:
         return "train", origin(stage)
-    file = Path(str(stage.config["file"])).resolve()
+    file = Path(str(stage.config.get("file"))).resolve()
     return ("compress", file.parent) if file.name in ("model.bcdl", "plain.bcdl") else None
 
 
-def _unfinished(folder: Path, record: Json) -> Absent:
-    words = " ".join(["bcdl", record["command"], *record.get("overrides", [])])
-    reason = record.get("error") or "It has not finished."
-    return Absent(folder, str(record["status"]), f"{words}\n{reason}")
+def _own_stages(path: Path, record: JobRecord) -> list[str]:
+    """Without those that a later job in the same folder has overwritten."""
+    kinds = _STAGES.get(record.command, (record.command,))
+    return [k for k in kinds if k == record.command or not path.with_name(f"{k}.job.json").exists()]
 
 
-def _read_stage(record_path: Path, kind: str) -> Stage:
-    folder, record = record_path.parent, _read_json(record_path)
+def _unfinished(folder: Path, record: JobRecord) -> Absent:
+    words = " ".join(["bcdl", record.command, *record.overrides])
+    return Absent(folder, record.status, f"{words}\n{record.error or 'It has not finished.'}")
+
+
+def _read_stage(record_path: Path, kind: str) -> Stage[Any]:
+    folder, record = record_path.parent, JobRecord.read(record_path)
     config_path = folder / record_path.name.replace("job.json", "config.yaml")
     config = yaml.safe_load(config_path.read_bytes())
     require(isinstance(config, dict), f"{config_path.name} holds no keys.")
-    require(
-        isinstance(record["choices"], dict) and isinstance(record.get("run") or "", str),
-        f"{record_path.name} is damaged.",
-    )
-    result = _read_json(folder / f"{kind}.json")
-    for key in _NUMBERS[kind]:
-        require(isinstance(result[key], int | float), f"{key} in {kind}.json is no number.")
+    result = _RESULTS[kind].read(folder / f"{kind}.json")
     return Stage(kind, folder.resolve(), record, config, result)
-
-
-def _read_json(path: Path) -> Json:
-    try:
-        content = json.loads(path.read_bytes())
-        version = content.get("version", _VERSION)
-    except (ValueError, AttributeError) as error:
-        raise ValueError(f"{path.name} is damaged.") from error
-    require(version <= _VERSION, f"{path.name} comes from a newer bcdl. Upgrade to read it.")
-    return content

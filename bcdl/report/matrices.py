@@ -10,7 +10,7 @@ from PIL import Image
 
 from bcdl.graph.program import Program
 from bcdl.report.canvas import BLUE, ORANGE, data_uri
-from bcdl.report.jobs import Json
+from bcdl.runs.records import LayerRecord
 
 _LARGEST = (320, 1024)  # rows and columns that are drawn
 _SHADES = 4  # on each side of zero; few shades keep the page small
@@ -25,14 +25,16 @@ class Picture(NamedTuple):
     sampled: bool = False
 
 
-def file_weights(program: Program, layers: list[Json]) -> dict[str, np.ndarray]:
+def file_weights(program: Program, layers: list[LayerRecord]) -> dict[str, np.ndarray]:
     """The file's weights at their dense size, with zeros for the rows and columns that went."""
     weights = {}
     for layer, op in zip(layers, program.layers.values(), strict=True):
+        if layer.dense_shape is None or layer.rows is None or layer.columns is None:
+            continue
         kept = op.weights.real
-        dense = np.zeros((*layer["dense_shape"][:2], *kept.shape[2:]), np.float32)
-        dense[np.ix_(layer["rows"], layer["columns"])] = kept
-        weights[layer["name"]] = dense
+        dense = np.zeros((*layer.dense_shape[:2], *kept.shape[2:]), np.float32)
+        dense[np.ix_(layer.rows, layer.columns)] = kept
+        weights[layer.name] = dense
     return weights
 
 

@@ -5,18 +5,18 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
+from math import isfinite
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bcdl.report.jobs import Json, Stage, origin
+from bcdl.runs.records import CompressRecord, EvalRecord, Measured, TrainRecord
+from bcdl.tasks.scores import Metrics
+from bcdl.tasks.task import Kind
 
 CHOICES = ("model", "net", "data", "experiment")
-METRICS = (
-    *("test_error", "val_error", "nll", "ece", "file_test_error", "file_val_error"),
-    *("bytes", "dense_bytes", "rate", "macs", "dense_macs", "epoch_seconds"),
-)
 _TRAINING = ("model", "net", "data", "train", "init")
 _EVALUATION = ("samples", "file")
 # These say where and how a job ran, not what it did.
@@ -27,12 +27,12 @@ _INCIDENTAL = ("seed", "device", "threads", "tensorboard", "run", "out", "overwr
 class Result:
     """One trained model, with at most one evaluation and one compression of it."""
 
-    train: Stage | None
-    eval: Stage | None
-    compress: Stage | None
+    train: Stage[TrainRecord] | None
+    eval: Stage[EvalRecord] | None
+    compress: Stage[CompressRecord] | None
 
     @property
-    def stages(self) -> list[Stage]:
+    def stages(self) -> list[Stage[Measured]]:
         return [stage for stage in (self.train, self.eval, self.compress) if stage]
 
     @property
@@ -43,7 +43,7 @@ class Result:
     @property
     def seeds(self) -> tuple[Any, ...]:
         """One, unless a later job was given a seed of its own."""
-        return tuple(dict.fromkeys(str(stage.record.get("seed")) for stage in self.stages))
+        return tuple(dict.fromkeys(str(stage.record.seed) for stage in self.stages))
 
     @property
     def started(self) -> list[str]:
@@ -51,8 +51,8 @@ class Result:
 
     @cached_property
     def choices(self) -> dict[str, str]:
-        chosen = {key: str(self.stages[0].record["choices"].get(key) or "") for key in CHOICES}
-        if self.compress and (experiment := self.compress.record["choices"].get("experiment")):
+        chosen = {key: str(self.stages[0].record.choices.get(key) or "") for key in CHOICES}
+        if self.compress and (experiment := self.compress.record.choices.get("experiment")):
             chosen["experiment"] = str(experiment)
         return chosen
 
@@ -64,7 +64,7 @@ class Result:
         if self.compress:
             others = (*_TRAINING, *_EVALUATION, *_INCIDENTAL)
             keys |= {key: v for key, v in self.compress.config.items() if key not in others}
-        return _flat(keys) | {"data_hash": str(self.stages[0].record.get("data_hash"))}
+        return _flat(keys) | {"data_hash": str(self.stages[0].record.data_hash)}
 
     @cached_property
     def remarks(self) -> dict[str, str]:
@@ -74,26 +74,51 @@ class Result:
         for stage in self.stages:
             data = _flat({"data": stage.config.get("data")})
             own = {key: value for key, value in data.items() if self.settings.get(key) != value}
-            if not own and str(stage.record.get("data_hash")) != self.settings["data_hash"]:
-                own = {"data_hash": str(stage.record.get("data_hash"))}
+            if not own and str(stage.record.data_hash) != self.settings["data_hash"]:
+                own = {"data_hash": str(stage.record.data_hash)}
             remarks |= {f"{stage.kind}.{key}": value for key, value in own.items()}
         if self.settings.get("data.limit", "null") != "null":
             remarks["data.limit"] = self.settings["data.limit"]
         return remarks
 
+    @property
+    def task(self) -> Kind:
+        return self.stages[-1].result.task
+
+    @property
+    def model_metrics(self) -> Metrics | None:
+        """On the test set, before compression."""
+        measured = [stage.result.test_metrics for stage in (self.eval, self.train) if stage]
+        measured += [self.compress.result.dense_test_metrics] if self.compress else []
+        return next(filter(None, measured), None)
+
+    @property
+    def file_metrics(self) -> Metrics | None:
+        return self.compress.result.test_metrics if self.compress else None
+
     @cached_property
     def metrics(self) -> dict[str, float]:
-        values: Json = {}
-        for stage in (self.train, self.eval):
-            values |= stage.result if stage else {}
+        """The figures of the tables. One that is unknown or not finite is left out."""
+        values: dict[str, float | None] = {}
+        for prefix, metrics in (("", self.model_metrics), ("file_", self.file_metrics)):
+            if metrics:
+                values[f"{prefix}test_error"] = metrics.error
+                values[f"{prefix}balanced_error"] = metrics.balanced_error
+                values[f"{prefix}mean_r2"] = _mean(list((metrics.r2 or {}).values()))
+        if model := self.eval or self.train:
+            values.update(test_error=model.result.test_error, val_error=model.result.val_error)
+        if self.train:
+            values["epoch_seconds"] = _mean(self.train.result.epoch_seconds)
+        if self.eval:
+            scores = self.eval.result
+            values.update(nll=scores.nll, ece=None if self.task == "regression" else scores.ece)
         if self.compress:
             file = self.compress.result
-            values |= {key: file[key] for key in ("bytes", "dense_bytes", "macs", "dense_macs")}
-            values |= {f"file_{key}": file.get(key) for key in ("test_error", "val_error")}
-            values["rate"] = file["dense_bytes"] / max(1, file["bytes"])
-        if seconds := values.get("epoch_seconds"):
-            values["epoch_seconds"] = sum(seconds) / len(seconds)
-        return {key: values[key] for key in METRICS if isinstance(values.get(key), int | float)}
+            values.update(file_test_error=file.test_error, file_val_error=file.val_error)
+            values.update(bytes=file.bytes, dense_bytes=file.dense_bytes)
+            values.update(macs=file.macs, dense_macs=file.dense_macs)
+            values["rate"] = file.dense_bytes / max(1, file.bytes)
+        return {key: v for key, v in values.items() if v is not None and isfinite(v)}
 
 
 class Spread(NamedTuple):
@@ -116,6 +141,10 @@ class Group:
         return self.results[0].choices
 
     @property
+    def task(self) -> Kind:
+        return self.results[0].task
+
+    @property
     def name(self) -> str:
         return self.choices["experiment"] or self.choices["model"] or "file"
 
@@ -127,11 +156,11 @@ class Group:
         return Spread(float(np.mean(values)), deviation, len(values))
 
 
-def join(stages: list[Stage]) -> list[Result]:
-    by_model: dict[tuple[Path, bool], dict[str, list[Stage | None]]] = defaultdict(dict)
+def join(stages: list[Stage[Any]]) -> list[Result]:
+    by_model: dict[tuple[Path, str], dict[str, list[Stage[Any] | None]]] = defaultdict(dict)
     for stage in stages:
-        of_a_file = bool(stage.config.get("file"))  # such a job may lodge in a run's folder
-        by_model[origin(stage), of_a_file].setdefault(stage.kind, []).append(stage)
+        alone = "" if stage.has_run else stage.kind  # such a job may lodge in a run's folder
+        by_model[origin(stage), alone].setdefault(stage.kind, []).append(stage)
     return [
         Result(*combination)
         for kinds in by_model.values()
@@ -142,7 +171,9 @@ def join(stages: list[Stage]) -> list[Result]:
 def group(results: list[Result]) -> list[Group]:
     alike = defaultdict(list)
     for result in sorted(results, key=lambda result: result.started):
-        key = json.dumps([result.choices, result.settings, result.remarks], sort_keys=True)
+        key = json.dumps(
+            [result.task, result.choices, result.settings, result.remarks], sort_keys=True
+        )
         alike[key].append(result)
     ordered = sorted(alike.values(), key=lambda members: _place(members[0]))
     samples = [members[0] for members in ordered]
@@ -153,6 +184,10 @@ def group(results: list[Result]) -> list[Group]:
         repeated = [result for result in members if result not in counted]
         groups.append(Group(number, counted, repeated, _differences(members[0], samples)))
     return groups
+
+
+def _mean(values: list[float]) -> float | None:
+    return sum(values) / len(values) if values else None
 
 
 def _place(result: Result) -> tuple[str, bool, str]:

@@ -7,11 +7,14 @@ import re
 from pathlib import Path
 
 from bcdl.report.jobs import Absent, Json, relative
-from bcdl.report.results import CHOICES, METRICS, Group, Result
+from bcdl.report.results import CHOICES, Group, Result
 
 _COLUMNS = (
-    *("group", "status", *CHOICES, "settings", "seed", *METRICS),
+    *("group", "status", *CHOICES, "settings", "seed"),
+    *("test_error", "val_error", "nll", "ece", "file_test_error", "file_val_error"),
+    *("bytes", "dense_bytes", "rate", "macs", "dense_macs", "epoch_seconds"),
     *("folder", "trained_in", "class_names", "message"),
+    *("task", "balanced_error", "file_balanced_error", "mean_r2", "file_mean_r2"),
 )
 # A spreadsheet reads text that starts so as a formula, a number or a date.
 _NOT_TEXT = re.compile(r"[\s\d=+\-@\uff1d\uff0b\uff0d\uff20]")
@@ -41,13 +44,14 @@ def _row(group: Group, result: Result, runs: Path) -> Json:
         "group": group.number,
         **result.choices,
         "settings": " ".join(group.differences),
-        "seed": result.stages[0].record.get("seed"),
+        "seed": result.stages[0].record.seed,
+        "task": result.task,
         **result.metrics,
         "folder": relative(result.folder, runs),
     }
     if result.train:
         row["trained_in"] = relative(result.train.folder, runs)
-        names = result.train.result.get("class_names", [])
+        names = result.train.result.class_names
         row["class_names"] = json.dumps(names, ensure_ascii=False)
     return row
 

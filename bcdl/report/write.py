@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from contextlib import suppress
+from math import isnan
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from bcdl.report.jobs import DAMAGE, Absent, Json, read_jobs, relative
 from bcdl.report.results import Group, group, join
 from bcdl.report.spreadsheet import as_csv
 from bcdl.storage import write_atomically
+from bcdl.tasks.task import Kind
 
 
 def write_report(runs: Path, out: Path) -> list[Path]:
@@ -45,7 +47,10 @@ def _page(groups: list[Group], absent: list[Absent], runs: Path) -> str:
     environment.filters["number"] = _number
     results = [result for row in groups for result in row.results]
     progress = tqdm(results, "Drawing", leave=False, disable=None)
-    curves, charts = _curves(groups), _size_charts(groups)
+    charts, curves = _size_charts(groups), []
+    for regression in (False, True):  # their errors and losses cannot share an axis
+        if lines := _curves([row for row in groups if (row.task == "regression") == regression]):
+            curves.append((lines, embedded(learning_curves(list(lines.values()), regression))))
     return environment.get_template("page.html").render(
         title=runs.name,
         groups=groups,
@@ -53,13 +58,13 @@ def _page(groups: list[Group], absent: list[Absent], runs: Path) -> str:
         charts=charts,
         on_frontier={row for chart in charts for row in chart["frontier"]},
         curves=curves,
-        curves_figure=embedded(learning_curves(list(curves.values()))) if curves else "",
         details={result: draw_details(result) for result in progress},
     )
 
 
-def _number(value: object, digits: int = 0, unit: str = "") -> str:
-    return f"{value:,.{digits}f}{unit}" if isinstance(value, int | float) else "\N{EN DASH}"
+def _number(value: object, digits: int = 0, unit: str = "", form: str = "f") -> str:
+    known = isinstance(value, int | float) and not isnan(value)
+    return f"{value:,.{digits}{form}}{unit}" if known else "\N{EN DASH}"
 
 
 def _size_charts(groups: list[Group]) -> list[Json]:
@@ -70,24 +75,26 @@ def _size_charts(groups: list[Group]) -> list[Json]:
         if size and error and (stage := row.results[0].compress):
             data = stage.config.get("data") or {}
             keys = [f"{k}={data[k]}" for k in ("path", "limit") if data.get(k) is not None]
-            name = str(stage.record["choices"].get("data"))
-            key = (name, " ".join(keys), str(stage.record.get("data_hash")), data.get("test_size"))
+            name = str(stage.record.choices.get("data"))
+            key = (name, " ".join(keys), row.task, stage.record.data_hash, data.get("test_size"))
             point = Point(f"{row.number} {row.name}", size.mean, error.mean, row.choices["net"])
             point = point._replace(
                 size_spread=size.deviation or 0, error_spread=error.deviation or 0
             )
             by_data[key][point] = row
-    return [_size_chart(name, keys, rows) for (name, keys, *_), rows in by_data.items()]
+    return [_size_chart(name, keys, task, rows) for (name, keys, task, *_), rows in by_data.items()]
 
 
-def _size_chart(data: str, keys: str, rows: dict[Point, Group]) -> Json:
+def _size_chart(data: str, keys: str, task: Kind, rows: dict[Point, Group]) -> Json:
     nets = {point.series for point in rows}
-    published = list(PUBLISHED_MNIST) if data == "mnist" else []
+    published = list(PUBLISHED_MNIST) if (data, task) == ("mnist", "classification") else []
     published = [point for point in published if point.series in nets] or published
+    measure = "test variance unexplained" if task == "regression" else "test error"
     edges = [frontier(point for point in rows if point.series == net) for net in nets]
     return {
         "title": f"{data} {keys}".strip(),
-        "figure": embedded(size_against_error([*rows, *published])),
+        "figure": embedded(size_against_error([*rows, *published], measure=measure)),
+        "measure": measure,
         "published": bool(published),
         "frontier": [rows[point] for edge in edges for point in edge],
     }
@@ -102,7 +109,7 @@ def _curves(groups: list[Group]) -> dict[Group, Curve]:
         if frozenset(trainings) not in drawn:
             drawn.add(frozenset(trainings))
             with suppress(*DAMAGE):  # a run without a history still has its numbers
-                values = np.stack([history(result["epochs"]) for result in trainings.values()])
+                values = np.stack([history(result.epochs) for result in trainings.values()])
                 lap, index = divmod(len(curves), len(COLOURS))
                 curves[row] = Curve(COLOURS[index], lap % 2 == 1, values)
     return curves

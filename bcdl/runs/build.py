@@ -11,15 +11,20 @@ import torch
 from torch import Tensor, nn
 
 from bcdl.data.dataset import Dataset
-from bcdl.errors import BcdlError, require
+from bcdl.errors import BcdlError, printable, require
 from bcdl.methods.convert import convert, freeze, noisy_layers
 from bcdl.nets.weights import load_weights
 from bcdl.runs.checks import checked, parameters
 from bcdl.runs.configs import read_config
+from bcdl.runs.held_out import changed_splits
 from bcdl.runs.job import Job
-from bcdl.runs.records import read_json, trained_run
+from bcdl.runs.memory import enough_memory, smaller_net
+from bcdl.runs.records import (
+    TrainRecord,
+)
 from bcdl.runs.schema import Config, Group
 from bcdl.runs.terminal import shown
+from bcdl.runs.trained import trained_run
 from bcdl.training.checkpoint import restore
 
 _OTHER_DATA = (
@@ -41,7 +46,9 @@ def load_dataset(group: Group) -> Dataset:
         "path" not in options or "path" in allowed,
         "data.path is a key of data=npz and data=image_folder. Add one of them.",
     )
-    return target(**checked(options, allowed, "data."))
+    smaller = "Lower data.size." if "size" in allowed else "Give fewer or smaller examples."
+    with enough_memory(smaller):
+        return target(**checked(options, allowed, "data."))
 
 
 def job_dataset(job: Job) -> Dataset:
@@ -54,6 +61,8 @@ def job_dataset(job: Job) -> Dataset:
     )
     job.record.data_hash = dataset.fingerprint
     job.save()
+    for note in changed_splits(job.config, dataset.fingerprint):
+        print(f"Note: {printable(note)}")
     return dataset.to(torch.device(job.record.device or "cpu"))
 
 
@@ -64,26 +73,27 @@ def example_of(dataset: Dataset) -> Tensor:
 def build_model(config: Config, dataset: Dataset, prefix: str = "") -> nn.Module:
     """The converted net before training, on the data's device. `prefix` goes before its keys."""
     seed_everything(config.seed)
-    net, std = _net(config.net, dataset, f"{prefix}net")
-    if config.init:
-        _initialise(net, Path(config.init), dataset)
-    model = _converted(net, config.model, f"{prefix}model")
-    if std is not None and not config.init:
-        for layer in noisy_layers(model).values():
-            layer.draw(std)
-    return model.to(dataset.train.device)
+    with enough_memory(smaller_net(config.net, f"{prefix}net")):
+        net, std = _net(config.net, dataset, f"{prefix}net")
+        if config.init:
+            _initialise(net, Path(config.init), dataset)
+        model = _converted(net, config.model, f"{prefix}model")
+        if std is not None and not config.init:
+            for layer in noisy_layers(model).values():
+                layer.draw(std)
+        return model.to(dataset.train.device)
 
 
 def trained_model(run: Path, dataset: Dataset) -> nn.Module:
     """Rebuilt from the run's own config, once `dataset` is known to fit it."""
-    trained = read_json(run / "train.json")
-    check_fit(shown(run), trained["input_shape"], trained["class_names"], dataset)
+    trained = TrainRecord.read(run / "train.json")
+    check_fit(shown(run), trained.input_shape, trained.class_names, dataset)
     require(
-        trained["pixels"] == dataset.signature.pixels,
-        f"{shown(run)} was trained on {'uint8 pixels' if trained['pixels'] else 'floats'}, "
+        trained.pixels == dataset.signature.pixels,
+        f"{shown(run)} was trained on {'uint8 pixels' if trained.pixels else 'floats'}, "
         "and this data is not scaled alike. Give data of the same type.",
     )
-    if trained["data_hash"] != dataset.fingerprint:
+    if trained.data_hash != dataset.fingerprint:
         print(
             f"Note: the data has changed since {shown(run)} was trained. Errors are measured on "
             "the data as it is now, whose held-out examples may have been trained on."
@@ -117,7 +127,9 @@ def check_fit(
 
 
 def _listed(names: list[str]) -> str:
-    return f"{', '.join(names[:12])}{', ...' if names[12:] else ''} ({len(names)} classes)"
+    return (
+        f"{printable(', '.join(names[:12]))}{', ...' if names[12:] else ''} ({len(names)} classes)"
+    )
 
 
 def _target(group: Group, key: str) -> tuple[Any, dict[str, Any]]:

@@ -11,8 +11,11 @@ from bcdl.errors import require
 from bcdl.runs.build import check_fit, job_dataset, seed_everything, trained_model
 from bcdl.runs.files import open_model
 from bcdl.runs.job import Job
-from bcdl.runs.records import trained_run, write_json
+from bcdl.runs.records import (
+    EvalRecord,
+)
 from bcdl.runs.terminal import percent, print_table, shown
+from bcdl.runs.trained import trained_run
 from bcdl.training.metrics import Scores, evaluate, evaluate_file
 
 
@@ -45,18 +48,17 @@ def _evaluate(job: Job, dataset: Dataset, score: Callable[[Examples], Scores]) -
     samples = job.config.samples
     seed_everything(job.config.seed)
     val, test = score(dataset.val), score(dataset.test)
-    result = {
-        "test_error": test.error,
-        "val_error": val.error,
-        "nll": test.nll,
-        "ece": test.ece,
-        "calibration": test.calibration,
-        "samples": samples,
-    }
-    job.begin()
-    write_json(job.folder / "eval.json", result)
+    result = EvalRecord(
+        test_error=test.error,
+        val_error=val.error,
+        nll=test.nll,
+        ece=test.ece,
+        calibration=test.calibration,
+        samples=samples,
+    )
+    result.write(job.folder / "eval.json")
     how = f"{samples} samples" if samples else "the file" if job.config.file else "posterior mean"
     row = [how, percent(val.error), percent(test.error), f"{test.nll:.4f}", f"{test.ece:.4f}"]
-    print(f"\nEvaluated into {shown(job.folder / 'eval.json')}\n")
+    print(f"\nEvaluated into {shown(job.home / 'eval.json')}\n")
     print_table(["prediction", "val error", "test error", "NLL", "ECE"], [row])
     return val.error

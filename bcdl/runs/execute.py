@@ -10,7 +10,10 @@ from importlib import import_module
 from bcdl import __version__
 from bcdl.errors import BcdlError, require
 from bcdl.runs.job import Job
-from bcdl.runs.records import now
+from bcdl.runs.memory import enough_memory, smaller_job
+from bcdl.runs.records import (
+    now,
+)
 
 
 def execute(job: Job) -> float:
@@ -19,7 +22,7 @@ def execute(job: Job) -> float:
     record.status, record.error = "running", None
     start = time.perf_counter()
     try:
-        with _torch_for(job):
+        with _torch_for(job), enough_memory(smaller_job(record.command, job.config)):
             job.save()
             objective = import_module(f"bcdl.runs.{record.command}").main(job)
         record.status, record.objective = "finished", objective
@@ -35,6 +38,7 @@ def execute(job: Job) -> float:
         # On a full disk the record fails too, and must not hide the first error.
         with suppress(*([] if record.status == "finished" else [BcdlError])):
             job.save()
+    job.publish()
     return objective
 
 

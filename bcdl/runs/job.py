@@ -1,20 +1,27 @@
-"""One job in its folder: claiming the folder, and keeping the record true.
+"""One job in its folder: its record, and the earlier results that it replaces.
 
 The record is written before torch is even imported, so that a job killed at any later moment can
 be resumed. Results are written last, each atomically.
 """
 
 import os
-from dataclasses import dataclass, field, replace
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bcdl.errors import BcdlError, require
 from bcdl.runs.configs import as_yaml, read_config
 from bcdl.runs.folders import RESULTS, existing, refuse_to_delete_input, refuse_to_overwrite
-from bcdl.runs.records import Record, newest_run, trained_run
+from bcdl.runs.records import (
+    JobRecord,
+    now,
+)
+from bcdl.runs.replacing import drafts, files_in, final_place, new_draft, publish
 from bcdl.runs.request import Request, key_of
-from bcdl.runs.schema import KEYS, Config
+from bcdl.runs.schema import JOBS, KEYS, Config
 from bcdl.runs.terminal import command_line, shown
+from bcdl.runs.trained import newest_run, trained_run
 from bcdl.storage import write_atomically
 
 _PLACEMENT = ("out", "overwrite", "resume")  # where a job runs is no part of its config
@@ -23,49 +30,67 @@ _GUESTS = ("compress", "eval")  # these may share the folder of another job
 
 @dataclass
 class Job:
-    folder: Path
+    folder: Path  # where it writes: `home`, or a draft while earlier results are there
     config: Config
-    record: Record
+    record: JobRecord
     prefix: str = ""  # of a guest's record and config, as in compress.job.json
     resumed: bool = False
-    replaces: list[Path] = field(default_factory=list)  # until `begin`
+    replacing: bool = False
 
     @classmethod
     def start(cls, request: Request, folder: Path) -> "Job":
+        """A new job in `folder`, which the caller has claimed."""
         line = request.line
-        record = Record(line.command, overrides=request.overrides, choices=dict(request.choices))
+        record = JobRecord(
+            command=line.command, overrides=request.overrides, choices=request.choices
+        )
         record.config_dir = line.config_dir
         config = request.config
         if config.file:
             record.choices.update(model=None, net=None)
         elif line.command in _GUESTS:
-            config = _with_run(request, record, folder)
+            config = _with_run(request, record, final_place(folder))
         record.seed = config.seed
         job = cls(folder, config, record, _prefix(folder, line.command))
-        job.replaces = job._in_the_way()
-        if not job.replaces:
-            job._claim()
+        if earlier := job._in_the_way(folder):
+            refuse_to_overwrite(earlier, config.overwrite, job._other_remedy())
+            refuse_to_delete_input(earlier, config)
+            job.folder, job.replacing = new_draft(folder, line.command), True
+        write_atomically(job._file("config.yaml"), job._config_text())
+        job.save()
         return job
 
     @classmethod
     def reopen(cls, command: str, folder: Path) -> "Job":
-        prefix = f"{command}." if (folder / f"{command}.job.json").exists() else ""
-        require(
-            (folder / f"{prefix}job.json").exists(),
-            f"resume={shown(folder)} holds no job. Give the folder that the job printed, "
-            "or start it again if it never got that far.",
-        )
-        record = Record.read(folder / f"{prefix}job.json")
+        """The last job of this command in `folder`, which the caller has claimed."""
+        path = _last_record(folder, command)
+        if path is None:
+            raise BcdlError(
+                f"resume={shown(folder)} holds no job. Give the folder that the job printed, "
+                "or start it again if it never got that far."
+            )
+        record, prefix = JobRecord.read(path), path.name.removesuffix("job.json")
         require(
             record.command == command,
             f"{shown(folder)} holds a {record.command} job. "
             f"To continue it: {command_line(record.command, resume=folder)}",
         )
-        config = read_config(folder / f"{prefix}config.yaml")
+        config = read_config(path.with_name(f"{prefix}config.yaml"))
         config.threads = record.threads or config.threads
         if record.run:
-            config.run = str((folder / record.run).resolve())
-        return cls(folder, config, record, prefix, resumed=True)
+            config.run = str((final_place(folder) / record.run).resolve())
+        job = cls(
+            path.parent, config, record, prefix, resumed=True, replacing=path.parent != folder
+        )
+        if job.replacing or record.status != "finished":
+            for torn in existing(job.folder, (".*.partial", "teacher/.*.partial")):
+                torn.unlink(missing_ok=True)
+        return job
+
+    @property
+    def home(self) -> Path:
+        """Where the results end up, and so the folder to name in messages."""
+        return final_place(self.folder)
 
     @property
     def has_results(self) -> bool:
@@ -73,27 +98,25 @@ class Job:
 
     @property
     def continuation(self) -> str:
-        return command_line(self.record.command, resume=self.folder)
-
-    def begin(self) -> None:
-        """Call when the input has passed its checks. Only now does overwrite=true take effect."""
-        if self.replaces:
-            for path in self.replaces:
-                path.unlink(missing_ok=True)
-            self.replaces = []
-            self._claim()
-        if self.resumed:  # drafts that a kill left behind
-            for path in existing(self.folder, (".*.partial", "teacher/.*.partial")):
-                path.unlink(missing_ok=True)
+        return command_line(self.record.command, resume=self.home)
 
     def save(self) -> None:
-        if not self.replaces:
-            self.record.write(self._file("job.json"))
+        self.record.write(self._file("job.json"))
+
+    def publish(self) -> None:
+        """Lets a finished job take the place of what it was to overwrite."""
+        if self.replacing:
+            self.record.replaced = now()
+            self.save()
+            publish(self.folder, self._in_the_way(self.folder.parent))
+            self.folder, self.replacing = self.folder.parent, False
 
     def withdraw(self) -> None:
         """Leaves no trace of a job that never produced anything."""
         for name in ("job.json", "config.yaml"):
             self._file(name).unlink(missing_ok=True)
+        if self.replacing:
+            shutil.rmtree(self.folder)
 
     def _file(self, name: str) -> Path:
         return self.folder / f"{self.prefix}{name}"
@@ -103,53 +126,54 @@ class Job:
         keys = (*described, *KEYS[self.record.command])
         return as_yaml(self.config, [key for key in keys if key not in _PLACEMENT])
 
-    def _claim(self) -> None:
-        write_atomically(self._file("config.yaml"), self._config_text())
-        self.save()
-
-    def _in_the_way(self) -> list[Path]:
-        command, config = self.record.command, self.config
-        # The record comes first, so that it is the first to go and never outlives its results.
-        paths = existing(self.folder, (f"{self.prefix}job.json", *RESULTS[command]))
-        stored = self._file("config.yaml")
+    def _in_the_way(self, folder: Path) -> list[Path]:
+        """The files in `folder` that this job's would replace or outdate."""
+        command = self.record.command
+        paths = existing(folder, (f"{self.prefix}job.json", *RESULTS[command]))
+        stored = folder / f"{self.prefix}config.yaml"
         if stored.exists() and stored.read_bytes() != self._config_text().encode():
             paths.append(stored)
-        unfinished = self._file("job.json") in paths and _unfinished(paths[0], command)
-        remedy = f"To continue the job that is there: {self.continuation}" if unfinished else ""
-        refuse_to_overwrite(paths, config.overwrite, remedy)
+        paths += files_in(drafts(folder, command))
         if paths and command not in _GUESTS:  # all else here describes the checkpoint that goes
             records = [
                 f"{guest}.{name}" for guest in _GUESTS for name in ("job.json", "config.yaml")
             ]
-            paths += existing(self.folder, (*records, *RESULTS["run"]))
-        refuse_to_delete_input(paths, config)
-        return paths
+            paths += existing(folder, (*records, *RESULTS["run"]))
+            paths += files_in(draft for job in JOBS for draft in drafts(folder, job))
+        return list(dict.fromkeys(paths))
+
+    def _other_remedy(self) -> str:
+        path = _last_record(self.folder, self.record.command)
+        with suppress(BcdlError):
+            there = JobRecord.read(path) if path else None
+            stopped = there and there.status in ("running", "interrupted")
+            if there and stopped and there.command == self.record.command:
+                return f"To continue the job that is there: {self.continuation}"
+        return ""
+
+
+def _last_record(folder: Path, command: str) -> Path | None:
+    places = (*reversed(drafts(folder, command)), folder)
+    paths = (place / name for place in places for name in (f"{command}.job.json", "job.json"))
+    return next((path for path in paths if path.exists()), None)
 
 
 def _prefix(folder: Path, command: str) -> str:
     if command not in _GUESTS:
         return ""
     if (folder / "job.json").exists():
-        return "" if Record.read(folder / "job.json").command == command else f"{command}."
+        return "" if JobRecord.read(folder / "job.json").command == command else f"{command}."
     return f"{command}." if (folder / "train.json").exists() else ""
 
 
-def _unfinished(path: Path, command: str) -> bool:
-    try:
-        record = Record.read(path)
-    except BcdlError:
-        return False
-    return record.command == command and record.status in ("running", "interrupted")
-
-
-def _with_run(request: Request, record: Record, folder: Path) -> Config:
+def _with_run(request: Request, record: JobRecord, folder: Path) -> Config:
     """The run's own model, net, data and seed, but for what the command line changes."""
     config = request.config
     run = trained_run(config.run, "run") if config.run else newest_run()
     print(f"Run: {shown(run)}{'' if config.run else ' (the newest that finished)'}")
     stored = read_config(run / "config.yaml")
     record.run = os.path.relpath(run, folder) if run.drive == folder.drive else str(run)
-    choices = Record.read(run / "job.json").choices if (run / "job.json").exists() else {}
+    choices = JobRecord.read(run / "job.json").choices if (run / "job.json").exists() else {}
 
     typed = [key_of(override).split(".") for override in request.overrides]
     changed = [key[1] for key in typed if key[0] == "data" and key[1:]]

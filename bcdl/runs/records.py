@@ -1,106 +1,173 @@
-"""What a job's folder says about it, and finding trained runs by that."""
+"""The JSON files of a job's folder. Each type here both writes and reads its file.
+
+Version 1 is read through the same types, so a field that it lacks has a default.
+"""
 
 import json
-from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Literal, Self
 
-from bcdl.errors import BcdlError, require
-from bcdl.runs.folders import OUTPUTS
-from bcdl.runs.terminal import command_line, shown
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, ValidationError
+
+from bcdl.errors import BcdlError
+from bcdl.runs.request import Line
+from bcdl.runs.terminal import shown
 from bcdl.storage import write_atomically
+from bcdl.tasks.scores import Metrics
+from bcdl.tasks.task import Kind
 
-VERSION = 1
+VERSION = 2
+
+_TaskMetrics = Annotated[  # written without the entries of other tasks
+    Metrics, PlainSerializer(lambda m: {k: v for k, v in asdict(m).items() if v is not None})
+]
 
 
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="microseconds")
 
 
-@dataclass
-class Record:
-    """The content of job.json."""
+class _Checked(BaseModel):
+    model_config = ConfigDict(extra="forbid")  # so that no figure is dropped on its way to a file
+
+
+class Record(_Checked):
+    """One file. Python's json carries NaN, infinity and undecodable file names both ways."""
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        remedy = "Restore it, or run the job again."
+        try:
+            content = json.loads(path.read_bytes())
+            if content.pop("version") <= VERSION:
+                return cls.model_validate(content)
+        except ValidationError as error:
+            first = error.errors()[0]
+            fault = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+            raise BcdlError(f"{shown(path)} is damaged ({fault}). {remedy}") from error
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            raise BcdlError(f"{shown(path)} is damaged. {remedy}") from error
+        raise BcdlError(f"{shown(path)} comes from a newer bcdl. Upgrade to read it.")
+
+    def write(self, path: Path) -> None:
+        content = {"version": VERSION, **self.model_dump()}
+        write_atomically(path, json.dumps(content, indent=2) + "\n")
+
+
+class JobRecord(Record):
+    """job.json."""
 
     command: str
     status: Literal["running", "finished", "failed", "interrupted"] = "running"
     error: str | None = None
-    overrides: list[str] = field(default_factory=list)
-    choices: dict[str, str | None] = field(default_factory=dict)
+    overrides: list[str] = []
+    choices: dict[str, str | None] = {}
     config_dir: str | None = None
     run: str | None = None  # the trained run that this job reads, relative to the job's folder
     seed: int | None = None
     threads: int | None = None
     device: str | None = None
-    versions: dict[str, str] = field(default_factory=dict)
+    versions: dict[str, str] = {}
     data_hash: str | None = None
-    started: str = field(default_factory=now)
+    started: str = Field(default_factory=now)
     ended: str | None = None
+    replaced: str | None = None  # when its results took the place of earlier ones
     seconds: float = 0.0
     objective: float | None = None  # validation error, in percent
-    version: int = VERSION
-
-    @classmethod
-    def read(cls, path: Path) -> "Record":
-        try:
-            return cls(**read_json(path))
-        except TypeError as error:
-            raise BcdlError(f"{shown(path)} is not the record of a bcdl job.") from error
-
-    def write(self, path: Path) -> None:
-        write_json(path, asdict(self))
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    write_atomically(path, json.dumps({"version": VERSION, **content}, indent=2) + "\n")
+class SweepRecord(Record):
+    """sweep.json."""
+
+    line: Line
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-        newer = content["version"] > VERSION
-    except (ValueError, TypeError, KeyError) as error:
-        raise BcdlError(f"{shown(path)} is damaged. Restore it, or run the job again.") from error
-    require(not newer, f"{shown(path)} comes from a newer bcdl. Upgrade to read it.")
-    return content
+class Measured(Record):
+    """What train.json, eval.json and compress.json share. Errors are as `Metrics.error`."""
+
+    task: Kind = "classification"
+    test_error: float | None = None  # None where there was nothing to measure it on
+    val_error: float | None = None
+    test_metrics: _TaskMetrics | None = None
+    val_metrics: _TaskMetrics | None = None
+    calibration: list[dict[str, float | int]] = []  # `Scores.calibration`, on the test set
 
 
-def trained_run(path: str | Path, key: str) -> Path:
-    """The folder that `key` names, once it is known to hold a finished training."""
-    folder = Path(path).resolve()
-    named = f"{key}={shown(folder)}"
-    require(folder.is_dir(), f"{named} is no folder. Give the one that `bcdl train` printed.")
-    if all((folder / name).exists() for name in ("config.yaml", "checkpoint.pt", "train.json")):
-        return folder
-    if (folder / "job.json").exists():
-        record = Record.read(folder / "job.json")
-        if record.run:
-            source = shown((folder / record.run).resolve())
-            raise BcdlError(f"{named} holds a {record.command} job. Its trained run is {source}.")
-        require(
-            record.status == "finished" or record.command == "eval",
-            f"{named} has not finished training. "
-            f"To finish it: {command_line(record.command, resume=folder)}",
-        )
-    require(
-        not (folder / "sweep.json").exists(),
-        f"{named} holds a sweep. Name one of its jobs, such as {shown(folder / '0')}.",
-    )
-    raise BcdlError(
-        f"{named} holds no trained run: that takes config.yaml, checkpoint.pt and train.json."
-    )
+class EpochRecord(_Checked):
+    epoch: int
+    loss: float
+    kl: float
+    val_error: float
+    val_nll: float
+    units: dict[str, int]
+    seconds: float
 
 
-def newest_run() -> Path:
-    """The trained run under ./outputs that finished last."""
-    finished = []
-    for path in OUTPUTS.rglob("train.json"):
-        with suppress(BcdlError, OSError):  # a teacher has no record, and a damaged run no claim
-            record = Record.read(path.with_name("job.json"))
-            if record.status == "finished":
-                finished.append((record.ended or record.started, trained_run(path.parent, "run")))
-    require(
-        finished, "There is no finished run under ./outputs. Run `bcdl train`, or give run=DIR."
-    )
-    return max(finished)[1]
+class TrainRecord(Measured):
+    """train.json."""
+
+    test_error: float
+    val_error: float
+    epoch_seconds: list[float]
+    epochs: list[EpochRecord]
+    threshold: float | None
+    input_shape: list[int]
+    pixels: bool
+    class_names: list[str]  # or those of labels or outputs
+    data_hash: str
+
+
+class EvalRecord(Measured):
+    """eval.json."""
+
+    test_error: float
+    val_error: float
+    nll: float
+    ece: float
+    samples: int = 0
+
+
+class StageRecord(_Checked):
+    """The model after one step of compression."""
+
+    name: str
+    bytes: int
+    estimate: bool  # if not, `bytes` is the length of a real file
+    macs: int | None = None
+    val_error: float | None = None
+    test_error: float | None = None
+    units: list[int] = []
+    bits: list[int] = []
+
+
+class LayerRecord(_Checked):
+    """One weight tensor in the file. What takes a graph to know is None for weights only."""
+
+    name: str
+    shape: list[int]
+    dense_shape: list[int] | None = None
+    units: int | None = None
+    dense_units: int | None = None
+    nonzero: int
+    bits: int
+    bytes: int
+    rows: list[int] | None = None  # those of the dense tensor that are left
+    columns: list[int] | None = None
+
+
+class CompressRecord(Measured):
+    """compress.json. Its errors and metrics are those of model.bcdl, decoded."""
+
+    bytes: int
+    dense_bytes: int
+    macs: int | None = None
+    dense_macs: int | None = None
+    dense_test_metrics: _TaskMetrics | None = None  # of the model that was compressed
+    threshold: float | None = None
+    step: float | None = None
+    notes: list[str] = []
+    estimated_rates: dict[str, float] = {}
+    stages: list[StageRecord] = []
+    layers: list[LayerRecord] = []

@@ -8,7 +8,7 @@ from bcdl.runs.job import Job
 from bcdl.runs.train import train
 
 
-def main(job: Job) -> float:
+def main(job: Job) -> float | None:
     dataset = job_dataset(job)
     teacher.check(job.config, dataset)
     train(job, dataset)

@@ -3,43 +3,61 @@
 from contextlib import suppress
 from pathlib import Path
 
-from bcdl.runs.folders import RESULTS, existing
-from bcdl.runs.records import Record, read_json
+from bcdl.runs.folders import RESULTS, existing, refuse_to_delete_input, refuse_to_overwrite
+from bcdl.runs.records import (
+    CompressRecord,
+    EvalRecord,
+    JobRecord,
+    TrainRecord,
+    now,
+)
+from bcdl.runs.replacing import claimed, drafts, files_in, is_draft, publish
 from bcdl.runs.request import Line
-from bcdl.runs.terminal import percent, print_table
+from bcdl.runs.schema import JOBS, Config
+from bcdl.runs.terminal import command_line, percent, print_table, printable_lines
 
-OWN_FILES = ("sweep.json", "multirun.yaml")
-JOB_FILES = ("*job.json", "*config.yaml", "log.txt")
-
-
-def _job_folders(folder: Path) -> list[Path]:
-    numbered = (path for path in folder.iterdir() if path.name.isdecimal() and path.is_dir())
-    return sorted(numbered, key=lambda path: int(path.name))
+_OWN_FILES = ("sweep.json", "multirun.yaml")
+_JOB_FILES = ("*job.json", "*config.yaml", "log.txt")
 
 
-def files(folder: Path, own: tuple[str, ...], of_jobs: tuple[str, ...]) -> list[Path]:
-    in_jobs = [path for job in _job_folders(folder) for path in existing(job, of_jobs)]
-    return existing(folder, own) + in_jobs
+def last_sweep(folder: Path) -> Path | None:
+    """Where the sweep to resume lies: in `folder`, or in a draft there."""
+    places = (*reversed(drafts(folder, "sweep")), folder)
+    return next((place for place in places if (place / "sweep.json").exists()), None)
 
 
-def _records(folder: Path) -> dict[str, Record]:
-    return {path.parent.name: Record.read(path) for path in files(folder, (), ("job.json",))}
+def check_room(line: Line, folder: Path, configs: list[Config]) -> bool:
+    """Whether a sweep in `folder` would replace anything. If it may not, it is refused."""
+    refuse_live_jobs(folder)
+    earlier = _results(folder)
+    remedy = f"To continue a sweep: {command_line(line.command, resume=folder)}"
+    refuse_to_overwrite(earlier, configs[0].overwrite, remedy)
+    for config in configs:
+        refuse_to_delete_input(earlier, config)
+    return bool(earlier)
 
 
-def came_to_nothing(line: Line, folder: Path) -> bool:
+def replace_earlier(draft: Path) -> None:
+    """All jobs at once, so that a folder never holds a mixture of two sweeps."""
+    refuse_live_jobs(draft.parent)
+    for number, record in _records(draft).items():
+        record.replaced = now()
+        record.write(draft / number / "job.json")
+    publish(draft, _results(draft.parent))
+
+
+def withdraw_if_fruitless(line: Line, folder: Path) -> None:
     failed = all(record.status == "failed" for record in _records(folder).values())
-    return failed and not files(folder, (".submitit/*",), RESULTS[line.command])
-
-
-def withdraw(folder: Path) -> None:
-    for path in files(folder, OWN_FILES, JOB_FILES):
+    if not failed or _files(folder, (".submitit/*",), RESULTS[line.command]):
+        return
+    for path in _files(folder, _OWN_FILES, _JOB_FILES):
         path.unlink()
-    for empty in (*_job_folders(folder), folder / ".submitit"):
+    for empty in (*_job_folders(folder), folder / ".submitit", *[folder] * is_draft(folder)):
         with suppress(OSError):
             empty.rmdir()
 
 
-def print_jobs(folder: Path) -> list[Record]:
+def print_jobs(folder: Path) -> list[JobRecord]:
     records = _records(folder)
     shared = [set(record.overrides) for record in records.values()]
     rows = [
@@ -57,13 +75,45 @@ def print_jobs(folder: Path) -> list[Record]:
     print_table(header, rows, left=3)
     for number, record in records.items():
         if record.error:
-            print(f"Job {number}: {record.error}")
+            print(f"Job {number}: {printable_lines(record.error)}")
     return list(records.values())
 
 
-def _outcome(folder: Path, record: Record) -> list[str]:
+def _job_folders(folder: Path) -> list[Path]:
+    numbered = (path for path in folder.iterdir() if path.name.isdecimal() and path.is_dir())
+    return sorted(numbered, key=lambda path: int(path.name))
+
+
+def _files(folder: Path, own: tuple[str, ...], of_jobs: tuple[str, ...]) -> list[Path]:
+    in_jobs = [path for job in _job_folders(folder) for path in existing(job, of_jobs)]
+    return existing(folder, own) + in_jobs
+
+
+def _records(folder: Path) -> dict[str, JobRecord]:
+    return {path.parent.name: JobRecord.read(path) for path in _files(folder, (), ("job.json",))}
+
+
+def _results(folder: Path) -> list[Path]:
+    """What another sweep in `folder` would replace."""
+    unfinished = drafts(folder, "sweep")
+    unfinished += [d for job in _job_folders(folder) for name in JOBS for d in drafts(job, name)]
+    return _files(folder, _OWN_FILES, (*_JOB_FILES, *RESULTS["run"])) + files_in(unfinished)
+
+
+def refuse_live_jobs(folder: Path) -> None:
+    """Jobs outlive their sweep on a cluster, and one can be resumed by itself."""
+    for sweep in (folder, *drafts(folder, "sweep")):
+        for job in _job_folders(sweep):
+            with claimed(job):
+                pass
+
+
+def _outcome(folder: Path, record: JobRecord) -> list[str]:
     if record.status != "finished":
         return ["", "", ""]
-    result = read_json(folder / f"{record.command.replace('run', 'compress')}.json")
-    size = f"{result['bytes']:,}" if "bytes" in result else ""
-    return [percent(result["val_error"]), percent(result["test_error"]), size]
+    if record.command in ("compress", "run"):
+        file = CompressRecord.read(folder / "compress.json")
+        return [percent(file.val_error), percent(file.test_error), f"{file.bytes:,}"]
+    kind = TrainRecord if record.command == "train" else EvalRecord
+    result = kind.read(folder / f"{record.command}.json")
+    return [percent(result.val_error), percent(result.test_error), ""]

@@ -10,10 +10,13 @@ from bcdl.methods.none import NoneLayer
 from bcdl.runs.build import build_model, check_fit, trained_model
 from bcdl.runs.configs import as_yaml
 from bcdl.runs.job import Job
-from bcdl.runs.records import read_json, trained_run
+from bcdl.runs.records import (
+    TrainRecord,
+)
 from bcdl.runs.schema import Config
 from bcdl.runs.terminal import percent, shown
 from bcdl.runs.train import fit_into
+from bcdl.runs.trained import trained_run
 from bcdl.storage import write_atomically
 from bcdl.training.metrics import outputs
 
@@ -22,9 +25,9 @@ def check(config: Config, dataset: Dataset) -> None:
     """Finds a mistake in the teacher's keys before any time is spent."""
     if config.teacher.run:
         run = trained_run(config.teacher.run, "teacher.run")
-        trained = read_json(run / "train.json")
+        trained = TrainRecord.read(run / "train.json")
         remedy = "Give a teacher that was trained on such data."
-        check_fit(shown(run), trained["input_shape"], trained["class_names"], dataset, remedy)
+        check_fit(shown(run), trained.input_shape, trained.class_names, dataset, remedy)
     elif config.teacher.net or config.teacher.model:
         build_model(_own_config(config), dataset, "teacher.")
 
@@ -38,7 +41,7 @@ def logits(job: Job, dataset: Dataset) -> Tensor | None:
         print("Note: the teacher is not used, as tune.epochs or tune.distill is 0.")
         return None
     folder = Path(teacher.run) if teacher.run else _train(job, dataset)
-    error = read_json(folder / "train.json")["val_error"]
+    error = TrainRecord.read(folder / "train.json").val_error
     print(f"Teacher: {shown(folder)}, at {percent(error)} validation error")
     return outputs(trained_model(folder, dataset), dataset.train)
 

@@ -6,9 +6,16 @@ import subprocess
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from bcdl.errors import printable
+
 
 def shown(path: Path | str) -> str:
-    """A path for people: short if it lies below the working folder."""
+    """A path for people."""
+    return printable(shortened(path))
+
+
+def shortened(path: Path | str) -> str:
+    """The same path, relative if it lies below the working folder."""
     path, here = Path(path), Path.cwd()
     short = str(path.relative_to(here) if path.is_relative_to(here) else path)
     return str(path) if short.startswith("~") else short  # which would be read as a home folder
@@ -22,7 +29,7 @@ def command_line(*words: str, **paths: Path | str) -> str:
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> None:
     """The first `left` columns hold text. The rest hold numbers, and line up on the right."""
-    lines = [header, *rows]
+    lines = [list(map(printable, line)) for line in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         cells = (
@@ -40,3 +47,8 @@ def dashed(counts: Iterable[int]) -> str:
     """A count for each layer, written as papers do: 784-300-100. A deep net's is abridged."""
     parts = list(map(str, counts))
     return "-".join(parts if len(parts) <= 8 else [*parts[:4], "...", *parts[-3:]])
+
+
+def printable_lines(message: object) -> str:
+    """As `printable`, for a message that may have several lines."""
+    return "\n".join(map(printable, str(message).split("\n")))

@@ -16,11 +16,14 @@ from tqdm import tqdm
 
 from bcdl.capture.lower import lower
 from bcdl.data.dataset import Dataset
-from bcdl.errors import require
+from bcdl.errors import printable, require
 from bcdl.methods.convert import noisy_layers
 from bcdl.runs.build import build_model, class_names, example_of, job_dataset, seed_everything
 from bcdl.runs.job import Job
-from bcdl.runs.records import read_json, write_json
+from bcdl.runs.records import (
+    EpochRecord,
+    TrainRecord,
+)
 from bcdl.runs.schema import Config, flatten
 from bcdl.runs.terminal import command_line, dashed, percent, print_table, shown
 from bcdl.storage import write_atomically
@@ -35,7 +38,7 @@ def main(job: Job) -> float:
     if experiment := job.record.choices.get("experiment"):
         words += ["--config-dir", shown(job.record.config_dir)] if job.record.config_dir else []
         words.append(f"experiment={experiment}")
-    print(f"\nNext: {command_line(*words, run=job.folder)}")
+    print(f"\nNext: {command_line(*words, run=job.home)}")
     return error
 
 
@@ -60,15 +63,14 @@ def train(job: Job, dataset: Dataset) -> float:
         not program.ends_in_softmax,
         "The net ends in a softmax, which the loss would apply again. Let it return logits.",
     )
-    job.begin()
     _print_summary(job, model, dataset)
     result = fit_into(job.folder, model, config, dataset, partial(live_units, program, model))
     print()
-    seconds = sum(result["epoch_seconds"])
-    row = [str(len(result["epochs"])), f"{seconds:.1f}"]
-    row += [percent(result["val_error"]), percent(result["test_error"])]
+    seconds = sum(result.epoch_seconds)
+    row = [str(len(result.epochs)), f"{seconds:.1f}"]
+    row += [percent(result.val_error), percent(result.test_error)]
     print_table(["epochs", "seconds", "val error", "test error"], [row], left=0)
-    return result["val_error"]
+    return result.val_error
 
 
 def fit_into(
@@ -77,10 +79,10 @@ def fit_into(
     config: Config,
     dataset: Dataset,
     live: Callable[[], Any] | None = None,
-) -> dict[str, Any]:
+) -> TrainRecord:
     """Trains from the folder's checkpoint, if it has one, and returns what train.json holds."""
     if (folder / "train.json").exists():
-        return read_json(folder / "train.json")
+        return TrainRecord.read(folder / "train.json")
     seed_everything(config.seed)
     progress = fit(
         model,
@@ -101,20 +103,20 @@ def fit_into(
             + f"{epoch.seconds:.1f} s"
         )
     test = evaluate(model, dataset.test)
-    result = {
-        "test_error": test.error,
-        "val_error": evaluate(model, dataset.val).error,
-        "epoch_seconds": [epoch.seconds for epoch in epochs],
-        "epochs": [asdict(epoch) for epoch in epochs],
-        "calibration": test.calibration,
-        "threshold": next(iter(noisy_layers(model).values())).threshold,
-        "input_shape": dataset.signature.net_shape,
-        "pixels": dataset.signature.pixels,
-        "class_names": class_names(dataset),
-        "data_hash": dataset.fingerprint,
-    }
+    result = TrainRecord(
+        test_error=test.error,
+        val_error=evaluate(model, dataset.val).error,
+        epoch_seconds=[epoch.seconds for epoch in epochs],
+        epochs=[EpochRecord(**asdict(epoch)) for epoch in epochs],
+        calibration=test.calibration,
+        threshold=next(iter(noisy_layers(model).values())).threshold,
+        input_shape=list(dataset.signature.net_shape),
+        pixels=dataset.signature.pixels,
+        class_names=class_names(dataset),
+        data_hash=dataset.fingerprint,
+    )
     _write_posterior(folder / "posterior.npz", model)
-    write_json(folder / "train.json", result)
+    result.write(folder / "train.json")
     return result
 
 
@@ -148,7 +150,7 @@ def _write_posterior(path: Path, model: nn.Module) -> None:
 def _print_summary(job: Job, model: nn.Module, dataset: Dataset) -> None:
     record = job.record
     chosen = "".join(f" {group}={name}" for group, name in record.choices.items() if name)
-    print(f"Training{chosen} in {shown(job.folder)}")
+    print(f"Training{printable(chosen)} in {shown(job.home)}")
     print(
         f"Examples: {len(dataset.train):,} train, {len(dataset.val):,} validation, "
         f"{len(dataset.test):,} test. Device: {record.device}. Threads: {record.threads}.\n"

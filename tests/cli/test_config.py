@@ -49,7 +49,7 @@ def test_help_imports_nothing_heavy():
 import sys
 from bcdl.cli import KEYS, main
 assert not any(map(main, [[], ["--help"], ["--version"], *([c, "--help"] for c in KEYS)]))
-assert not {"torch", "numpy", "hydra"} & set(sys.modules)
+assert not {"torch", "numpy", "hydra", "pydantic"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
 
@@ -100,6 +100,7 @@ def test_defaults_are_those_of_the_dataclasses():
         ("train data.limt=9", "Did you mean data.limit?"),
         ("train data.path=own.npz", "data=npz"),
         ("train data=npz data.path=absent.npz", "absent.npz"),
+        ("train net.hidden=[1e13,1] data.limit=9", "not enough memory. Lower net.hidden."),
         ("train device=cuda:99", "device=cpu"),
         ("train resume=absent", "holds no job"),
         ("compress", "bcdl train"),
@@ -142,9 +143,18 @@ def test_an_experiment_saved_on_windows(encoding, tmp_path):
 
 
 @pytest.mark.parametrize(
+    "opening", ["---\n", "--- ", "# By me\n\n# @author A. N. Other\n", "%YAML 1.1\n--- # mine\n\n"]
+)
+def test_what_may_stand_before_an_experiments_header(opening, tmp_path):
+    words = save_experiment(tmp_path, (opening + EXPERIMENT).encode())
+    assert config("train", *words)["train"]["epochs"] == 7
+
+
+@pytest.mark.parametrize(
     ("content", "message"),
     [
         (b"train: {epochs: 1}", "# @package _global_"),
+        (b"train: {epochs: 1}\n# @package _global_", "above its keys"),
         (b"# @package _global_\ntrian: {epochs: 1}", "Did you mean train?"),
         (b"# @package _global_\ntrain: [", "mine.yaml is not valid YAML"),
         (b"# @package _global_\ntrain: [1]", "Error: "),

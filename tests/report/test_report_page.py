@@ -8,9 +8,21 @@ import sys
 import numpy as np
 import pytest
 from PIL import Image
-from report_jobs import KEPT_PIXELS, KEPT_UNITS, job, run, small_program, trained
+from report_jobs import (
+    KEPT_PIXELS,
+    KEPT_UNITS,
+    amend,
+    job,
+    recalls,
+    regression,
+    run,
+    small_program,
+    trained,
+    weights_only,
+)
 
 from bcdl.errors import BcdlError
+from bcdl.report.breakdown import breakdown
 from bcdl.report.canvas import styled
 from bcdl.report.details import draw_details
 from bcdl.report.figures import score_histograms
@@ -18,6 +30,7 @@ from bcdl.report.frontier import PUBLISHED_MNIST, Point, frontier, size_against_
 from bcdl.report.jobs import read_jobs
 from bcdl.report.results import join
 from bcdl.report.write import write_report
+from bcdl.tasks.scores import Metrics
 
 MARKUP = '<img src=x onerror="document.title=1">&amp; $\\frac$ {{ 7*7 }}'
 NAMES = ["猫", "قطة", "बिल्ली", "</bdi><script>document.title=1</script>"]
@@ -95,6 +108,29 @@ def test_a_folder_needs_a_job_but_not_a_finished_one(tmp_path):
         assert b"No luck." in path.read_bytes()
 
 
+def test_a_regression_is_not_shown_as_a_classifier(tmp_path):
+    page = write_report(regression(tmp_path), tmp_path)[0].read_text("utf-8")
+    for wanted in ("Unexplained", "RMSE and R² by output", "0.00123", "5,432.1", "Outputs"):
+        assert wanted in page
+    for unwanted in ("Test error", "Calibration", "Classes", "cannot be shown"):
+        assert unwanted not in page
+
+
+def test_missing_and_infinite_figures_cost_only_themselves(tmp_path):
+    weights_only(tmp_path / "a")
+    amend(run(tmp_path / "b") / "compress.json", test_error=np.nan, threshold=np.inf)
+    page = write_report(tmp_path, tmp_path)[0].read_text("utf-8")
+    assert "400 B, unchecked" in page
+    assert "1,000 B" in page
+    assert 'class="warning"' not in page
+
+
+def test_of_very_many_classes_the_worst_are_shown():
+    recall = {str(number): 100 - number / 10 for number in range(1000)}
+    names, total, _ = breakdown(None, Metrics(1, recall=recall))
+    assert (names[0], len(names), total) == ("999", 100, 1000)
+
+
 def test_the_report_needs_no_torch():
     code = "import sys, bcdl.report.write; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
@@ -117,6 +153,7 @@ def test_the_page_in_a_browser(tmp_path, browser):
     run(runs / "1", 2000, seed=1)
     odd = {"model": MARKUP, "net": "猫\x01", "data": "npz"}
     run(runs / "猫 & co", names=NAMES, layer=MARKUP, choices=odd, overrides=[MARKUP])
+    amend(runs / "猫 & co" / "compress.json", test_metrics=recalls(**dict.fromkeys(NAMES, 75)))
     job(runs / "3", "run", status="failed", error=MARKUP)
     report, _ = write_report(runs, tmp_path / "out")
 
@@ -142,5 +179,8 @@ def test_the_page_in_a_browser(tmp_path, browser):
     for part in (".histograms", ".matrices", ".inputs", ".layers", ".calibration"):
         assert last.locator(part).is_visible()
     assert last.locator(".classes bdi").all_inner_texts() == NAMES
+    assert last.locator(".breakdown td").all_inner_texts() == [
+        cell for name in NAMES for cell in (name, "75.0%")
+    ]
     page.set_viewport_size({"width": 400, "height": 800})
     assert page.evaluate("document.documentElement.scrollWidth") == 400

@@ -3,7 +3,18 @@ import io
 import statistics
 
 import pytest
-from report_jobs import compressed, evaluated, job, run, trained, write_json
+from report_jobs import (
+    amend,
+    compressed,
+    evaluated,
+    job,
+    recalls,
+    regression,
+    run,
+    trained,
+    weights_only,
+    write_json,
+)
 
 from bcdl.report.jobs import read_jobs
 from bcdl.report.results import group, join
@@ -104,7 +115,7 @@ def test_jobs_without_results_are_listed_and_teachers_are_no_jobs(tmp_path):
     job(tmp_path / "2", "train", status="running")
     (run(tmp_path / "3") / "job.json").write_text("{")
     (run(tmp_path / "4") / "compress.json").unlink()
-    write_json(run(tmp_path / "5") / "train.json", version=2)
+    write_json(run(tmp_path / "5") / "train.json", version=3)
     (run(tmp_path / "6") / "config.yaml").write_text("!!python/object/apply:os.getcwd []")
     good, *rest = lines(tmp_path)
     assert good["folder"] == "./good"
@@ -136,3 +147,33 @@ def test_a_job_whose_model_was_overwritten_is_left_out(tmp_path):
     job(source, "train", choices={"model": "none"})
     assert left_out() == {("b", "outdated"), ("c", "outdated")}
     assert not any(result.compress for result in join(read_jobs(tmp_path)[0]))
+
+
+def test_the_last_columns_follow_the_task(tmp_path):
+    amend(run(tmp_path / "a") / "compress.json", test_metrics=recalls(a=100, b=60))
+    regression(tmp_path / "b")
+    fit, classes = lines(tmp_path)
+    assert list(fit)[-5:] == [
+        "task",
+        "balanced_error",
+        "file_balanced_error",
+        "mean_r2",
+        "file_mean_r2",
+    ]
+    assert list(classes.values())[-5:] == ["classification", "", "20.0", "", ""]
+    assert (fit["task"], fit["ece"]) == ("regression", "")
+    assert (float(fit["mean_r2"]), float(fit["file_mean_r2"])) == pytest.approx((0.8, 0.7))
+
+
+def test_weights_without_a_run_or_a_graph_have_a_line(tmp_path):
+    weights_only(tmp_path / "a", test_error=3, dense_test_metrics=recalls(a=90))
+    (line,) = lines(tmp_path)
+    found = [line[key] for key in ("test_error", "file_test_error", "rate", "macs", "trained_in")]
+    assert found == ["2.5", "3.0", "4.0", "", ""]
+
+
+def test_a_compression_that_overwrote_a_runs_own_counts_once(tmp_path):
+    run(tmp_path)
+    compressed(job(tmp_path, "compress", prefix="compress.", run=tmp_path, config={"max_bytes": 9}))
+    (row,) = table(tmp_path)
+    assert row.results[0].settings["max_bytes"] == "9"

@@ -278,3 +278,41 @@ def test_a_teacher_of_other_data_is_refused_before_training(trained):
     keys = (*tiny(save_data(Path("other.npz"), side=7)), f"teacher.run={trained}")
     assert "Give a teacher" in refuse("run", *keys, "out=job")
     assert not Path("job/checkpoint.pt").exists()
+
+
+def test_other_splits_than_in_training_are_said(whole, trained, data):
+    leak = "data.val_size=0.1, and this job has data.val_size=0.5. The held-out examples may have"
+    own = (*tiny(data), "train.epochs=0")
+    for words in (
+        ("eval", f"run={trained}"),
+        ("eval", f"file={whole / 'model.bcdl'}", "data=npz", f"data.path={data}"),
+        ("train", *own, f"init={trained}"),
+        ("compress", f"run={whole}", f"teacher.run={trained}", "tune.epochs=0", "bits=8"),
+    ):
+        assert succeed(*words, "data.val_size=0.5").count(leak) == 1 + (words[0] == "compress")
+    assert "another sample" in succeed("eval", f"run={trained}", "data.limit=5")
+    assert "Note" not in succeed("eval", f"run={trained}", f"data.path={shutil.copy(data, '.')}")
+
+
+@pytest.mark.parametrize(
+    "allocate",
+    [lambda: torch.empty(10**16), lambda: np.empty(10**16), lambda: torch.empty(10**18, 99)],
+)
+@pytest.mark.parametrize("sweep", [[], ["-m"]])
+def test_too_little_memory_names_the_key_to_lower(data, monkeypatch, allocate, sweep):
+    monkeypatch.setattr(train, "fit", lambda *args, **keys: allocate())
+    assert "Lower train.batch_size (now 16)" in refuse("train", *tiny(data), *sweep)
+
+
+def test_control_characters_never_reach_the_terminal(data):
+    names = ["a\tb", "c\nd\x1b[2J", "\u202eمی\u200cرود"]
+    escaped = [r"a\tb", r"c\nd\x1b[2J", "\\u202eمی\u200cرود"]
+    arrays = dict(np.load(data))
+    arrays |= {key: np.array(names)[arrays[key]] for key in ("y_train", "y_test")}
+    np.savez("odd.npz", **arrays)
+    succeed("run", *tiny("odd.npz"), "tune.epochs=0", "bits=8", "out=odd")
+    np.save("x\ty.npy", arrays["x_test"])
+    lines = succeed("predict", "file=odd/model.bcdl", "input=x\ty.npy").splitlines()
+    assert {line.split("\t")[1] for line in lines} == set(escaped)
+    assert escaped[1] in refuse("eval", "run=odd", f"data.path={data}")
+    assert "\x1b" not in refuse("predict", "file=\x1b[2J.bcdl")

@@ -51,3 +51,28 @@ def test_a_stored_run_is_reported(run):
     assert f",{(run / 'model.bcdl').stat().st_size}," in Path("report/results.csv").read_text(
         "utf-8"
     )
+
+
+def resumed(name, command):
+    """A job that Ctrl-C stopped under version 1, and what version 1 made of it on resuming."""
+    folder = Path(shutil.copytree(FIXTURES / "v1" / name, name))
+    succeed(command, f"resume={folder}")
+    return folder, read(FIXTURES / "v1" / "resumed.json")[name]
+
+
+def test_a_job_stopped_in_training_resumes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder, then = resumed("mid_training", "train")
+    now = read(folder / "train.json")
+    losses = [epoch["loss"] for epoch in now["epochs"]]
+    assert losses[:3] == then["losses"][:3]
+    assert losses == pytest.approx(then["losses"], rel=0.05)
+    assert now["test_error"] == pytest.approx(then["test_error"], abs=1)
+
+
+def test_a_job_stopped_in_tuning_resumes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder, then = resumed("mid_tuning", "run")
+    now = read(folder / "compress.json")
+    assert now["bytes"] == pytest.approx(then["bytes"], rel=0.05)
+    assert now["test_error"] == pytest.approx(then["test_error"], abs=1)
