@@ -19,11 +19,20 @@ class Dataset:
     task: Task
     outputs: int  # that a net needs
     fingerprint: str  # changes whenever the data does
+    notes: tuple[str, ...] = ()  # what the user should know about how the data was read
+    standardise: bool | None = None  # as the user asked; see bcdl.nets.standardised
 
     @property
     def signature(self) -> Signature:
         return self.train.signature
 
     def to(self, device: torch.device) -> "Dataset":
-        train, val, test = (part.to(device) for part in (self.train, self.val, self.test))
-        return replace(self, train=train, val=val, test=test)
+        """Splits that are rows of the same tensors share one copy of them."""
+        moved: dict[tuple[int, int], Examples] = {}
+        parts = []
+        for part in (self.train, self.val, self.test):
+            key = (id(part.inputs), id(part.targets))
+            whole = moved[key] = moved[key] if key in moved else part.to(device)
+            rows = part.rows.to(device)
+            parts.append(replace(part, inputs=whole.inputs, targets=whole.targets, rows=rows))
+        return replace(self, train=parts[0], val=parts[1], test=parts[2])

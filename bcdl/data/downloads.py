@@ -13,7 +13,8 @@ from torchvision import datasets
 from torchvision.datasets.utils import download_and_extract_archive
 
 from bcdl.data.dataset import Dataset
-from bcdl.data.splits import assemble
+from bcdl.data.labels import Targets
+from bcdl.data.splits import assemble, divide
 from bcdl.errors import BcdlError
 from bcdl.graph.program import Layout, Signature
 from bcdl.tasks.task import Task
@@ -54,12 +55,11 @@ def _load(
     root = Path(root).expanduser()
     parts = _read(source, root) or _fetch(source, root)
     inputs = {split: np.ascontiguousarray(part.data) for split, part in parts.items()}
-    targets = {split: np.asarray(part.targets) for split, part in parts.items()}
+    labels = {split: np.asarray(part.targets) for split, part in parts.items()}
     names = tuple(parts["train"].classes)
+    targets = Targets(labels, Task(names=names), len(names))
     signature = Signature(inputs["train"].shape[1:], layout, True)
-    return assemble(
-        inputs, targets, signature, Task(names=names), len(names), val_size=val_size, limit=limit
-    )
+    return assemble(inputs, targets, signature, divide(targets, val_size, evenly=False), limit)
 
 
 def _read(source: _Source, root: Path) -> dict[str, Any]:

@@ -1,7 +1,5 @@
 """A user's images, with one folder for each class."""
 
-import os
-import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,21 +8,19 @@ from tqdm import tqdm
 
 from bcdl.data.arrays import allocate
 from bcdl.data.dataset import Dataset
-from bcdl.data.images import entries, find_images, measure, read_image
-from bcdl.data.labels import number_classes
-from bcdl.data.splits import assemble
+from bcdl.data.folders import class_folders
+from bcdl.data.groups import groups_in_names
+from bcdl.data.images import deep_range, find_images, measure, read_image
+from bcdl.data.labels import read_targets
+from bcdl.data.splits import assemble, divide
 from bcdl.errors import BcdlError, require
 from bcdl.graph.program import Signature
-from bcdl.tasks.task import Task
+from bcdl.tasks.task import Kind
 
-_SPLITS = {
-    "train": ("train", "training"),
-    "val": ("val", "valid", "validation"),
-    "test": ("test", "testing"),
-}
+# Of the 256 levels of a byte, 16-bit images must span the first number, and should the second.
+_LEAST_LEVELS, _FEW_LEVELS = 12, 64
+_SAMPLE = 100  # images that show the range
 _LONGEST_DEFAULT_SIDE = 64
-
-Folders = dict[Path, list[Path]]  # the images in each
 
 
 def load(
@@ -34,16 +30,22 @@ def load(
     val_size: float = 0.1,
     test_size: float = 0.1,
     limit: int | None = None,
+    group: str | None = None,
+    task: Kind | None = None,
 ) -> Dataset:
     if path is None:
         raise BcdlError("data=image_folder needs a folder. Add data.path=FOLDER.")
     root = Path(path).expanduser()
     require(root.is_dir(), f"There is no folder {root}. Set data.path to a folder of classes.")
-    files, labels = {}, {}
-    for split, folders in _splits(root).items():
-        files[split] = [file for images in folders.values() for file in images]
-        labels[split] = np.repeat([*map(_class_name, folders)], [*map(len, folders.values())])
-    classes = number_classes(labels)
+    notes: list[str] = []
+    files, labels = class_folders(root, find_images, "images", "jpg", notes.append)
+    require(
+        task not in ("regression", "multilabel"),
+        f"A folder gives each image one class. For task={task}, use data=npz.",
+    )
+    targets = read_targets(labels, task, lambda split, row: str(files[split][row]))
+    groups = {split: groups_in_names(group, paths) for split, paths in files.items() if group}
+    rows = divide(targets, val_size, test_size, groups=groups)
     shape = _shape(files["train"], size, channels)
     if shape[2] == 1:
         signature = Signature(shape[:2], "grey", True)
@@ -54,61 +56,25 @@ def load(
         inputs[split] = allocate((len(paths), *signature.shape), np.uint8)
         for row, file in enumerate(tqdm(paths, f"Reading {split}", leave=False, disable=None)):
             inputs[split][row] = read_image(file, *shape).reshape(signature.shape)
-    return assemble(
-        inputs,
-        classes.targets,
-        signature,
-        Task(names=classes.names),
-        classes.total,
-        val_size=val_size,
-        test_size=test_size,
-        by_class=True,
-        limit=limit,
+    notes += _depth_notes(files["train"], inputs["train"])
+    return assemble(inputs, targets, signature, rows, limit, groups=groups, notes=tuple(notes))
+
+
+def _depth_notes(paths: list[Path], pixels: np.ndarray) -> list[str]:
+    """A 16-bit image is scaled by its type's range, so that one image can be prepared alone."""
+    step = len(paths) // _SAMPLE + 1
+    sample = pixels[::step].reshape(len(paths[::step]), -1)
+    levels = int(np.quantile(sample.max(1), 0.9) - np.quantile(sample.min(1), 0.1)) + 1
+    ranges = [*filter(None, map(deep_range, paths[::step]))] if levels < _FEW_LEVELS else []
+    if not ranges:
+        return []
+    message = (
+        f"These 16-bit images use only the range from {np.min(ranges)} to {np.max(ranges)} of 0 to "
+        f"65535, which leaves about {levels} of 256 grey levels. Stretch them all alike to the "
+        "full range, or save their values as float32 for data=npz data.standardise=true."
     )
-
-
-def _splits(root: Path) -> dict[str, Folders]:
-    """The class folders of each ready-made split, or else all of them as "train"."""
-    top = _with_images(root)
-    require(top, f"{root} has no folders of images. Put each class in its own: cat/1.jpg, ...")
-    named = {s: f for s, names in _SPLITS.items() for f in top if f.name.lower() in names}
-    # A folder "train" without classes of its own is a class: the kind that runs on rails.
-    if "train" not in named or not _with_images(named["train"]):
-        only = next(iter(top))
-        require(
-            len(top) > 1,
-            f"{root} has images in one folder only, {only.name}. Training needs two or more "
-            f"classes. If they are inside that folder, use data.path={only}.",
-        )
-        require(
-            len(named) < len(top),
-            f"{root} is split into {' and '.join(named)}, but has no train folder with a folder "
-            "for each class. Lay it out as train/cat/1.jpg, test/cat/2.jpg, ...",
-        )
-        return {"train": top}
-    require(
-        len(named) > 1 or len(top) == 1,
-        f"{named['train']} could be a class beside the other folders, or the training split. "
-        f"Rename it if it is a class. Otherwise use data.path={named['train']}.",
-    )
-    splits = {split: _with_images(folder) for split, folder in named.items()}
-    for split, folders in splits.items():
-        require(
-            folders,
-            f"The images in {named[split]} are in no class folders, so they have no labels. "
-            f"Sort them, or use data.path={named['train']} to hold a part of that out instead.",
-        )
-    return splits
-
-
-def _with_images(parent: Path) -> Folders:
-    found = {folder: find_images(folder) for folder in entries(parent) if folder.is_dir()}
-    return {folder: images for folder, images in found.items() if images}
-
-
-def _class_name(folder: Path) -> str:
-    """Valid Unicode, and composed: macOS stores an accent apart from its letter."""
-    return unicodedata.normalize("NFC", os.fsencode(folder.name).decode(errors="backslashreplace"))
+    require(levels >= _LEAST_LEVELS, message)
+    return [message]
 
 
 def _shape(

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from bcdl.errors import BcdlError, require
 
@@ -17,7 +17,16 @@ _SUFFIXES = {
     *(".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"),
 }
 _STRAY = (".", "__MACOSX", "@eaDir")  # hidden files, and what Finder and Synology leave behind
-_QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations
+_TURNS = {  # what sets an image of each EXIF orientation upright
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_QUARTER_TURNS = (5, 6, 7, 8)
 
 
 def entries(folder: Path) -> list[Path]:
@@ -54,13 +63,22 @@ def read_image(path: Path, height: int, width: int, channels: int) -> np.ndarray
     with _opened(path) as file:
         side = 2 * max(height, width)
         file.draft(None, (side, side))  # a large JPEG decodes far faster at a smaller scale
-        ImageOps.exif_transpose(file, in_place=True)
-        image = _eight_bit(file)
+        file.load()  # which already turns a TIFF
+        # `exif_transpose` also writes the other fields again, and fails if one is malformed.
+        turn = _TURNS.get(file.getexif().get(ExifTags.Base.Orientation, 1))
+        image = _eight_bit(file if turn is None else file.transpose(turn))
         if image.has_transparency_data and MODES[channels] != "RGBA":
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
         image = image.convert(MODES[channels]).resize((width, height), Image.Resampling.BILINEAR)
     return np.asarray(image).reshape(height, width, channels)
+
+
+def deep_range(path: Path) -> tuple[int, int] | None:
+    """The least and greatest value of an image that has more than 8 bits."""
+    with _opened(path) as image:
+        values = np.asarray(image) if image.mode.startswith("I") else None
+        return None if values is None else (int(values.min()), int(values.max()))
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:
@@ -81,7 +99,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         # Given a path, Pillow maps an uncompressed TIFF, and garbles one that is rotated.
         with path.open("rb") as file, Image.open(file) as image:
             yield image
-    except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
+    except Exception as error:  # damaged pixels or metadata can raise nearly anything
         unknown = isinstance(error, UnidentifiedImageError)
         cause = "it is damaged, or in a format that Pillow cannot read" if unknown else error
         raise BcdlError(

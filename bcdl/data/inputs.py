@@ -1,5 +1,6 @@
 """Unlabelled inputs for a finished model. No torch is needed."""
 
+import warnings
 from collections.abc import Iterator
 from math import prod
 from pathlib import Path
@@ -7,27 +8,56 @@ from pathlib import Path
 import numpy as np
 
 from bcdl.data.arrays import cast, check_finite, check_numeric
+from bcdl.data.columns import Decimal, Warn, matrix
 from bcdl.data.images import MODES, find_images, read_image
 from bcdl.errors import BcdlError, require
 from bcdl.graph.program import Signature
 
 Batch = tuple[list[str], np.ndarray]
+TABLE_SUFFIXES = (".csv", ".tsv")
 _BATCH_SIZE = 128
 
 
-def read_inputs(path: str | Path, signature: Signature) -> Iterator[Batch]:
-    """Names and raw examples from an image, a folder of images or an .npy file."""
+def read_inputs(
+    path: str | Path,
+    signature: Signature,
+    warn: Warn = warnings.warn,
+    decimal: Decimal | None = None,
+) -> Iterator[Batch]:
+    """Names and raw examples from an image, a folder of images, a table or an .npy file."""
     path = Path(path).expanduser()
-    require(path.exists(), f"There is no file or folder {path}. Give an image, folder or .npy.")
+    require(
+        path.exists(), f"There is no file or folder {path}. Give an image, folder, .csv or .npy."
+    )
     require(
         path.suffix.lower() != ".npz",
         f"{path} may hold several arrays. Save the one to predict with numpy.save, as .npy.",
     )
-    if path.is_dir():
-        return _images(path, find_images(path), signature)
-    if path.suffix.lower() == ".npy":
+    if path.suffix.lower() == ".npy" and not path.is_dir():
         return _array(path, signature)
-    return _images(path, [path], signature)
+    if signature.columns or path.suffix.lower() in TABLE_SUFFIXES:
+        return _table(path, signature, warn, decimal)
+    return _images(path, find_images(path) if path.is_dir() else [path], signature)
+
+
+def _table(
+    path: Path, signature: Signature, warn: Warn, decimal: Decimal | None
+) -> Iterator[Batch]:
+    from bcdl.data.numbers import read_columns  # polars is slow to import
+    from bcdl.data.table import read_table
+
+    columns = signature.columns
+    require(
+        columns,
+        f"This model was not trained on a table, so it knows no names for the columns of {path}. "
+        f"Give an .npy file of examples of the shape {signature.shape}.",
+    )
+    require(not path.is_dir(), f"This model takes a table, and {path} is a folder. Name one file.")
+    table = read_table(path, [column.name for column in columns])
+    examples = matrix(columns, read_columns(table, columns, decimal), warn)
+    for start in range(0, len(examples), _BATCH_SIZE):
+        rows = slice(start, start + _BATCH_SIZE)
+        yield [f"{path}:{line}" for line in table.lines[rows]], examples[rows]
 
 
 def _images(source: Path, paths: list[Path], signature: Signature) -> Iterator[Batch]:

@@ -8,13 +8,13 @@ from zipfile import BadZipFile, ZipFile
 import numpy as np
 from numpy.lib import format as npy
 
-from bcdl.data.arrays import allocate, cast, check_finite, check_numeric, chunks
+from bcdl.data.arrays import allocate, cast, check_finite, check_numeric, chunks, rounding_notes
 from bcdl.data.dataset import Dataset
-from bcdl.data.labels import number_classes, one_label_each
-from bcdl.data.splits import assemble
+from bcdl.data.labels import read_targets
+from bcdl.data.splits import assemble, divide
 from bcdl.errors import BcdlError, require, suggest
 from bcdl.graph.program import Layout, Signature
-from bcdl.tasks.task import Task
+from bcdl.tasks.task import Kind
 
 _LAYOUTS: dict[str, Layout] = {
     "grey": "grey",
@@ -26,7 +26,11 @@ _SUFFIXES = {
     "val": ("_val", "_valid", "_validation"),
     "test": ("_test",),
 }
+Splits = dict[str, np.ndarray]
+_SAMPLE = 10_000  # rows that show whether float32 can hold a column
 _MOST_CHANNELS = 4
+# Bytes that stay darker than this are counts or answers. A flat row must also be as long as 8x8.
+_DARKEST_IMAGES, _DARKEST_ROWS, _SHORTEST_ROW = 32, 128, 64
 
 
 def load(
@@ -36,10 +40,13 @@ def load(
     val_size: float = 0.1,
     test_size: float = 0.1,
     limit: int | None = None,
+    group: str | None = None,
+    standardise: bool | None = None,
+    task: Kind | None = None,
 ) -> Dataset:
     if path is None:
         raise BcdlError("data=npz needs a file. Add data.path=FILE.npz.")
-    inputs, labels = _read_splits(Path(path).expanduser())
+    inputs, labels, groups = _read_splits(Path(path).expanduser(), group)
     shape = inputs["train"].shape[1:]
     for split, x in inputs.items():
         require(
@@ -48,39 +55,52 @@ def load(
             "Give every split the same shape.",
         )
         require(
-            len(x) == len(labels[split]),
-            f"x_{split} has {len(x)} examples, but y_{split} has {len(labels[split])} labels. "
-            "The first axis must count the examples.",
+            labels[split].shape[1] == labels["train"].shape[1],
+            f"y_{split} has {labels[split].shape[1]} values for each example, and y_train "
+            f"{labels['train'].shape[1]}. Store them alike.",
         )
     scaled = _are_pixels(inputs) if pixels is None else pixels
+    given = inputs["train"]
     for split, x in inputs.items():
         inputs[split] = cast(x, np.uint8 if x.dtype == np.uint8 else np.float32)
         check_finite(f"x_{split}", inputs[split])
-    classes = number_classes(labels)
+    wide = given.ndim == 2 and given.itemsize > 2 and given.dtype != np.float32
+    sample = given[:: len(given) // _SAMPLE + 1].T if wide else ()
+    targets = read_targets(labels, task, lambda split, row: f"y_{split}[{row}]")
     return assemble(
         inputs,
-        classes.targets,
+        targets,
         Signature(shape, _layout(shape, layout), scaled),
-        Task(names=classes.names),
-        classes.total,
-        val_size=val_size,
-        test_size=test_size,
-        by_class=True,
-        limit=limit,
+        divide(targets, val_size, test_size, groups=groups),
+        limit,
+        groups=groups,
+        notes=tuple(rounding_notes((str(index), column) for index, column in enumerate(sample))),
+        standardise=standardise,
     )
 
 
-def _read_splits(path: Path) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-    inputs, labels = {}, {}
+def _read_splits(path: Path, group: str | None) -> tuple[Splits, Splits, Splits]:
+    """Inputs, labels, and groups if there are any."""
+    inputs, labels, groups = {}, {}, {}
     require(path.is_file(), f"There is no file {path}. Set data.path to an .npz file.")
     try:
         with ZipFile(path) as archive:
             members = {name.lower().removesuffix(".npy"): name for name in archive.namelist()}
+
+            def read(name: str) -> np.ndarray:
+                require(name in members, f"{path} lacks {name}. It holds: {', '.join(members)}.")
+                return _read_array(name, archive.open(members[name]))
+
             for split, (x_name, y_name) in _pairs(path, list(members)).items():
-                x, y = (_read_array(n, archive.open(members[n])) for n in (x_name, y_name))
+                x = read(x_name)
                 check_numeric(x_name, x)
                 inputs[split] = x[:, None] if x.ndim == 1 else x
-                labels[split] = one_label_each(y_name, y)
+                labels[split] = _row_each(y_name, read(y_name), len(x))
+                if group:
+                    name = group.lower() + x_name.removeprefix("x")
+                    values = _row_each(name, read(name), len(x))
+                    require(values.shape[1] == 1, f"{name} must give each example one group.")
+                    groups[split] = values[:, 0]
     except BcdlError:
         raise
     except (OSError, ValueError, EOFError, BadZipFile, zlib.error) as error:
@@ -88,7 +108,24 @@ def _read_splits(path: Path) -> tuple[dict[str, np.ndarray], dict[str, np.ndarra
             f"Cannot read {path} as an .npz file: {error}. Write it again with "
             "numpy.savez(FILE, x_train=..., y_train=..., x_test=..., y_test=...)."
         ) from error
-    return inputs, labels
+    return inputs, labels, groups
+
+
+def _row_each(name: str, array: np.ndarray, count: int) -> np.ndarray:
+    """A row of numbers or text for each of `count` examples."""
+    if array.size == count == max(array.shape, default=0):
+        array = array.reshape(count, 1)
+    require(
+        array.shape[:1] == (count,),
+        f"There are {count} examples, but {name} has {len(np.atleast_1d(array))} entries. "
+        "The first axis must count the examples.",
+    )
+    require(
+        array.ndim == 2 and array.size and array.dtype.kind in "biufSU",
+        f"{name} holds {array.dtype} in the shape {array.shape}. "
+        "Give one number, string or row of numbers for each example.",
+    )
+    return np.char.decode(array, "utf-8", "backslashreplace") if array.dtype.kind == "S" else array
 
 
 def _pairs(path: Path, names: list[str]) -> dict[str, tuple[str, str]]:
@@ -126,17 +163,22 @@ def _read_array(name: str, member: IO[bytes]) -> np.ndarray:
     return array.T if fortran_order else array
 
 
-def _are_pixels(inputs: dict[str, np.ndarray]) -> bool:
+def _are_pixels(inputs: Splits) -> bool:
     verdicts = {split: _hold_bytes(x) for split, x in inputs.items()}
     train = inputs["train"]
+    brightest = max((x.max() for split, x in inputs.items() if verdicts[split]), default=0)
+    flat = train.ndim == 2
+    if brightest < (_DARKEST_ROWS if flat else _DARKEST_IMAGES):
+        return False
+    if flat and train.shape[1] < _SHORTEST_ROW:
+        return False
     for split, x in inputs.items():
         require(
             verdicts[split] == verdicts["train"],
             f"Only one of x_train ({train.dtype}) and x_{split} ({x.dtype}) holds pixels from 0 "
             "to 255. Store both alike, or if they are on one scale set data.pixels=true or false.",
         )
-    # Flat bytes that are all 0 or 1 are flags, not very dark images.
-    return verdicts["train"] and bool(train.ndim > 2 or train.max() > 1)
+    return True
 
 
 def _hold_bytes(x: np.ndarray) -> bool:

@@ -1,4 +1,4 @@
-"""From arrays to a data set of three splits."""
+"""From arrays to a data set of three splits. Arrays come keyed by the split that holds them."""
 
 import hashlib
 from collections.abc import Mapping
@@ -8,53 +8,102 @@ import torch
 
 from bcdl.data.dataset import Dataset
 from bcdl.data.examples import Examples
+from bcdl.data.groups import check_apart, held_out_groups
+from bcdl.data.labels import Targets
 from bcdl.errors import BcdlError, require
 from bcdl.graph.program import Signature
-from bcdl.tasks.task import Task
+
+Arrays = Mapping[str, np.ndarray]
+SPLIT_NAMES = {  # what people call the folders and files
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation"),
+    "test": ("test", "testing"),
+}
+_BANDS = 10  # a quantity is spread over the splits by its deciles
+_LEAST_BAND = 10
+
+
+def divide(
+    targets: Targets,
+    val_size: float,
+    test_size: float = 0,
+    *,
+    evenly: bool = True,
+    groups: Arrays | None = None,
+) -> dict[str, np.ndarray]:
+    """The rows of each split. A missing "test" or "val" is held out of the arrays of "train".
+
+    `evenly` holds out the same share of every class, which small data sets need.
+    """
+    rows = {name: np.arange(len(values)) for name, values in targets.values.items()}
+    strata = _strata(targets)
+    if groups:
+        check_apart(groups)
+    for name, size in (("test", test_size), ("val", val_size)):
+        if name in rows:
+            continue
+        rest = rows["train"]
+        try:
+            positions = torch.arange(len(rest))
+            held = Examples.whole(positions[:, None], positions).hold_out(size)[1].rows.numpy()
+            if groups:
+                needed = targets.task.has_classes
+                held = held_out_groups(groups["train"][rest], strata[rest], len(held), needed)
+            elif evenly:
+                held = _held_out_evenly(strata[rest], len(held))
+        except BcdlError as error:
+            raise BcdlError(f"data.{name}_size: {error}") from error
+        rows["train"], rows[name] = np.delete(rest, held), rest[np.sort(held)]
+    return rows
 
 
 def assemble(
-    inputs: Mapping[str, np.ndarray],
-    targets: Mapping[str, np.ndarray],
+    inputs: Arrays,
+    targets: Targets,
     signature: Signature,
-    task: Task,
-    outputs: int,
-    *,
-    val_size: float,
-    test_size: float = 0,
-    by_class: bool = False,
+    rows: Arrays,
     limit: int | None = None,
+    *,
+    groups: Arrays | None = None,
+    notes: tuple[str, ...] = (),
+    standardise: bool | None = None,
 ) -> Dataset:
-    """The arrays are keyed by split. A missing "test" or "val" is held out of "train".
-
-    Inputs are contiguous and are not copied, so they may be mapped from a file.
-    `by_class` holds out the same share of every class, which small data sets need.
-    """
+    """Inputs are contiguous and are not copied, so they may be mapped from a file."""
     require(
         limit is None or (isinstance(limit, int) and limit > 0),
         f"data.limit={limit} must be a whole number above 0, or null for every example.",
     )
-    splits = {}
+    task, wholes = targets.task, {}
     digest = hashlib.sha256(repr((signature.shape, task.names)).encode())
+    if signature.columns or task.kind != "classification":  # stored runs hold the shorter digest
+        digest.update(repr((signature.feature_names, task.kind)).encode())
     for name, x in sorted(inputs.items()):
-        y = targets[name].astype(np.int64)
-        splits[name] = Examples.whole(torch.from_numpy(x), torch.from_numpy(y), signature)
+        y = np.ascontiguousarray(targets.values[name], np.int64 if task.has_classes else np.float32)
+        wholes[name] = Examples.whole(torch.from_numpy(x), torch.from_numpy(y), signature)
         for content in (name.encode(), x.data, y.data):
             digest.update(content)
-    hold_out = _hold_out_by_class if by_class else Examples.hold_out
-    for name, size in (("test", test_size), ("val", val_size)):
-        if name not in splits:
-            try:
-                splits["train"], splits[name] = hold_out(splits["train"], size)
-            except BcdlError as error:
-                raise BcdlError(f"data.{name}_size: {error}") from error
-    train, val, test = (_at_most(splits[name], limit) for name in ("train", "val", "test"))
-    return Dataset(train, val, test, task, outputs, digest.hexdigest()[:16])
+        if groups:
+            digest.update(np.unique(groups[name], return_inverse=True)[1].astype(np.int64).data)
+    train, val, test = (
+        _at_most(wholes.get(name, wholes["train"]).subset(torch.from_numpy(rows[name])), limit)
+        for name in ("train", "val", "test")
+    )
+    fingerprint, notes = digest.hexdigest()[:16], (*targets.notes, *notes)
+    return Dataset(train, val, test, task, targets.outputs, fingerprint, notes, standardise)
 
 
-def _hold_out_by_class(examples: Examples, size: float) -> tuple[Examples, Examples]:
-    count = len(examples.hold_out(size)[1])
-    labels = examples.labels.numpy()
+def _strata(targets: Targets) -> np.ndarray:
+    """For each training example, a number for the kind that every split should have a share of."""
+    y = targets.values["train"]
+    if targets.task.has_classes:
+        return y
+    if targets.task.kind == "multilabel":  # its rarest label
+        return np.where(y.any(1), (y / y.sum(0).clip(1)).argmax(1), y.shape[1])
+    bands = min(_BANDS, len(y) // _LEAST_BAND)
+    return y[:, 0].argsort(kind="stable").argsort() * bands // len(y)
+
+
+def _held_out_evenly(labels: np.ndarray, count: int) -> np.ndarray:
     shuffled = np.random.RandomState(0).permutation(len(labels))
     grouped = shuffled[np.argsort(labels[shuffled], kind="stable")]
     # Each class spreads its examples evenly over 0..1, and never gives up its last one.
@@ -65,9 +114,7 @@ def _hold_out_by_class(examples: Examples, size: float) -> tuple[Examples, Examp
         f"Holding out {count} of {len(labels)} examples would leave one of the {len(sizes)} "
         "classes nothing to train on. Add examples, or hold out fewer.",
     )
-    order = torch.from_numpy(grouped[np.argsort(turn, kind="stable")])
-    rest, held = order[count:].sort().values, order[:count].sort().values
-    return examples.subset(rest), examples.subset(held)
+    return grouped[np.argsort(turn, kind="stable")][:count]
 
 
 def _at_most(examples: Examples, limit: int | None) -> Examples:

@@ -6,25 +6,17 @@ from math import prod
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from bcdl.nets.mlp import MLP
 from bcdl.nets.shapes import check_widths, image_channels
 
 
-class LeNet300(nn.Module):
+class LeNet300(MLP):
     """LeNet-300-100: two hidden layers over examples of any shape."""
 
     def __init__(
         self, shape: Sequence[int], classes: int, hidden: Sequence[int] = (300, 100)
     ) -> None:
-        super().__init__()
-        check_widths("hidden", hidden, 2)
-        self.fc1 = nn.Linear(prod(shape), hidden[0])
-        self.fc2 = nn.Linear(hidden[0], hidden[1])
-        self.fc3 = nn.Linear(hidden[1], classes)
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = F.relu(self.fc1(x.flatten(1)))
-        x = F.relu(self.fc2(x))
-        return self.fc3(x)
+        super().__init__(shape, classes, hidden)
 
 
 class LeNet5(nn.Module):
@@ -34,7 +26,7 @@ class LeNet5(nn.Module):
         self, shape: Sequence[int], classes: int, widths: Sequence[int] = (20, 50, 500)
     ) -> None:
         super().__init__()
-        check_widths("widths", widths, 3)
+        check_widths("widths", widths, least=3, most=3)
         self.conv1 = nn.Conv2d(image_channels("lenet5", shape, smallest=16), widths[0], 5)
         self.conv2 = nn.Conv2d(widths[0], widths[1], 5)
         positions = prod(((side - 4) // 2 - 4) // 2 for side in shape[1:])

@@ -26,22 +26,24 @@ class Block(nn.Module):
 
 
 class ResNet(nn.Module):
-    """Three stages of one block each. The stem's stride saves three quarters of the work."""
+    """A stage of one block for each width. The stem's stride saves three quarters of the work."""
 
     def __init__(
         self, shape: Sequence[int], classes: int, widths: Sequence[int] = (16, 32, 64)
     ) -> None:
         super().__init__()
-        check_widths("widths", widths, 3)
+        check_widths("widths", widths)
         channels = image_channels("resnet", shape)
         self.stem = nn.Conv2d(channels, widths[0], 3, stride=2, padding=1, bias=False)
         self.norm = nn.BatchNorm2d(widths[0])
-        self.stage1 = Block(widths[0], widths[0], stride=1)
-        self.stage2 = Block(widths[0], widths[1], stride=2)
-        self.stage3 = Block(widths[1], widths[2], stride=2)
-        self.fc = nn.Linear(widths[2], classes)
+        self.stages = [f"stage{number}" for number in range(1, len(widths) + 1)]
+        for index, name in enumerate(self.stages):
+            inputs, stride = (widths[index - 1], 2) if index else (widths[0], 1)
+            self.add_module(name, Block(inputs, widths[index], stride))
+        self.fc = nn.Linear(widths[-1], classes)
 
     def forward(self, x: Tensor) -> Tensor:
         x = F.relu(self.norm(self.stem(x)))
-        x = self.stage3(self.stage2(self.stage1(x)))
+        for name in self.stages:
+            x = getattr(self, name)(x)
         return self.fc(F.adaptive_avg_pool2d(x, 1).flatten(1))

@@ -1,10 +1,12 @@
 """Checks that a net fits its data."""
 
 from collections.abc import Sequence
+from math import inf
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from bcdl.capture.calls import judged
 from bcdl.errors import BcdlError, require
 
 
@@ -13,7 +15,7 @@ def image_channels(net: str, shape: Sequence[int], smallest: int = 1) -> int:
     require(
         len(shape) == 3,
         f"net={net} convolves images, but an example has the shape {tuple(shape)}. "
-        "Use net=lenet300, which takes any shape, or net=custom.",
+        "Use net=mlp or net=lenet300, which take any shape, or net=conv1d for a signal.",
     )
     channels, height, width = shape
     require(
@@ -24,10 +26,11 @@ def image_channels(net: str, shape: Sequence[int], smallest: int = 1) -> int:
     return channels
 
 
-def check_widths(key: str, widths: Sequence[int], count: int) -> None:
+def check_widths(key: str, widths: Sequence[int], least: int = 1, most: float = inf) -> None:
+    count = least if least == most else f"{least} or more" if most == inf else f"{least} to {most}"
     require(
         isinstance(widths, Sequence)
-        and len(widths) == count
+        and least <= len(widths) <= most
         and all(isinstance(width, int) and width > 0 for width in widths),
         f"net.{key}={widths} must be a list of {count} whole numbers above 0.",
     )
@@ -38,7 +41,9 @@ def check_fits(name: str, net: nn.Module, shape: Sequence[int], classes: int) ->
     batch = torch.zeros(2, *shape)
     try:
         with torch.no_grad():
-            logits = net.eval()(batch)
+            found = tuple(judged(net.eval(), batch).shape)
+    except BcdlError:
+        raise
     except Exception as error:
         raise BcdlError(
             f"{name} fails on a batch of the data's shape, {tuple(batch.shape)}. "
@@ -46,9 +51,9 @@ def check_fits(name: str, net: nn.Module, shape: Sequence[int], classes: int) ->
             "data.size and data.channels, and npz files data.layout."
         ) from error
     net.train()
-    found = tuple(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
     require(
-        found == (2, classes),
-        f"The data has {classes} classes, so for 2 examples {name} must return logits of the "
-        f"shape (2, {classes}). It returns {found}.",
+        found == (2, classes) or (found, classes) == ((2,), 1),
+        f"The data calls for {classes} outputs, one for each class, label or quantity, so for 2 "
+        f"examples {name} must return the shape (2, {classes}). It returns {found}."
+        + (" For two classes and one output, add task=binary." if classes == 2 else ""),
     )

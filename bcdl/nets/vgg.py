@@ -13,11 +13,11 @@ _CONVS_BY_STAGE = (2, 2, 3, 3, 3)
 def vgg(
     shape: Sequence[int], classes: int, widths: Sequence[int] = (64, 128, 256, 512, 512)
 ) -> nn.Module:
-    """VGG-16's thirteen convs with BatchNorm, then two dense layers."""
-    check_widths("widths", widths, len(_CONVS_BY_STAGE))
+    """VGG-16's thirteen convs with BatchNorm, then two dense layers. Fewer widths, fewer stages."""
+    check_widths("widths", widths, most=len(_CONVS_BY_STAGE))
     channels, side = image_channels("vgg", shape), min(shape[1:])
     layers = OrderedDict[str, nn.Module]()
-    for stage, (width, convs) in enumerate(zip(widths, _CONVS_BY_STAGE, strict=True), 1):
+    for stage, (width, convs) in enumerate(zip(widths, _CONVS_BY_STAGE, strict=False), 1):
         for index in range(1, convs + 1):
             layers[f"conv{stage}_{index}"] = nn.Conv2d(channels, width, 3, padding=1, bias=False)
             layers[f"norm{stage}_{index}"] = nn.BatchNorm2d(width)

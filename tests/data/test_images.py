@@ -1,10 +1,11 @@
+import struct
 import subprocess
 import sys
 import unicodedata
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from bcdl.data import arrays, image_folder
 from bcdl.data.images import measure, read_image
@@ -114,6 +115,7 @@ def test_a_large_folder_is_decoded_to_disk_with_the_same_result(tmp_path, monkey
         (["train/a", "train/b", "test"], {}, "have no labels"),
         (["train/a", "train/b", "car"], {}, "could be a class"),
         (["train/a", "train/b", "test/B"], {}, "training data lacks: 'B'"),
+        (["train_set/a", "train_set/b", "holdout/a"], {}, "train_set could be a class"),
         (["a", "b"], {"size": 0}, "data.size"),
         (["a", "b"], {"size": "32x32"}, "data.size"),
         (["a", "b"], {"channels": 2}, "data.channels"),
@@ -191,3 +193,48 @@ def test_inputs_that_cannot_be_prepared_are_explained(tmp_path):
 def test_reading_inputs_needs_no_torch():
     code = "import sys, bcdl.data.inputs; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_malformed_exif_field_does_not_stop_the_turn(tmp_path, orientation):
+    fields = struct.pack("<HHIHHHHI4s", 0x0112, 3, 1, orientation, 0, 0x011A, 2, 3, b"72\0\0")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + fields + bytes(4)
+    Image.fromarray(GREY).save(tmp_path / "a.png", exif=exif)
+    sound = Image.fromarray(GREY)
+    sound.getexif()[0x0112] = orientation
+    expected = np.array(ImageOps.exif_transpose(sound))
+    image = read_image(tmp_path / "a.png", *measure(tmp_path / "a.png"))
+    np.testing.assert_array_equal(image[..., 0], expected)
+
+
+def test_16_bit_images_of_a_narrow_range_are_refused_or_noted(tmp_path):
+    def load(gain):
+        for path in fill(tmp_path, "a", "b").glob("*/*.png"):
+            Image.fromarray(GREY.astype(np.uint16) * gain).save(path)
+        return image_folder.load(tmp_path)
+
+    with pytest.raises(BcdlError, match=f"range from {GREY.min()} to {GREY.max()} of"):
+        load(1)
+    assert "grey levels" in load(16).notes[0]
+    assert not load(257).notes
+
+
+@pytest.mark.parametrize(
+    "splits", [("training_set", "test_set"), ("seg_train", "seg_test"), ("TrainData", "val2017")]
+)
+def test_splits_go_by_many_names(tmp_path, splits):
+    fill(tmp_path, *(f"{split}/{name}" for split in splits for name in "ab"))
+    assert image_folder.load(tmp_path).task.names == ("a", "b")
+
+
+@pytest.mark.parametrize("names", [("pier", "test_tube", "train_stop"), ("a_train", "b_train")])
+def test_classes_may_sound_like_splits(tmp_path, names):
+    assert image_folder.load(fill(tmp_path, *names)).task.names == names
+
+
+def test_a_pattern_on_file_names_gives_the_groups(tmp_path):
+    data = image_folder.load(fill(tmp_path, "a", "b", count=6), group=r"(\d)\.png")
+    held = [set((split.rows % 6).tolist()) for split in (data.train, data.val, data.test)]
+    assert sum(map(len, held)) == 6
+    with pytest.raises(BcdlError, match="finds no group"):
+        image_folder.load(tmp_path, group="_")

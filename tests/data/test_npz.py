@@ -135,8 +135,8 @@ def with_value(array, row, value):
         ({"x": with_value(X, 43, np.nan)}, r"x_test\[3\] holds NaN"),
         ({"x": with_value(X, 2, 1e300)}, r"x_train\[2\] holds NaN, infinity or a value too large"),
         ({"y": with_value(Y, 5, np.nan)}, r"y_train\[5\] is nan"),
-        ({"y": Y / 2}, "Regression"),
-        ({"y": np.ones((50, 3))}, "not one-hot"),
+        ({"y": Y / 2, "task": "classification"}, "task=regression"),
+        ({"y": np.ones((50, 3)), "task": "classification"}, "not one-hot"),
         ({"y": with_value(Y, 49, 7)}, "test data has classes that the training data lacks: '7'"),
         ({"y": Y * 0}, "two or more"),
         ({"y": Y.astype(object)}, "pickled"),
@@ -189,3 +189,61 @@ def test_large_arrays_never_sit_in_memory(tmp_path, monkeypatch):
 def test_data_too_large_for_the_disk_is_refused():
     with pytest.raises(BcdlError, match="TMPDIR"):
         arrays.allocate((1 << 30, 1 << 30), np.uint8)
+
+
+RANDOM = np.random.default_rng(0)
+
+
+def targets_of(tmp_path, y, **keys):
+    np.savez(tmp_path / "a.npz", x=np.zeros((len(y), 2)), y=y)
+    return npz.load(tmp_path / "a.npz", **keys)
+
+
+@pytest.mark.parametrize(
+    ("y", "task", "kind", "outputs"),
+    [
+        (np.arange(3000.0) % 1000, None, "classification", 1000),
+        (np.arange(500) % 50 * 7, None, "classification", 50),
+        (Y % 2 * 1.0, None, "classification", 2),
+        (Y % 2 * 1.0, "binary", "binary", 1),
+        (Y, "regression", "regression", 1),
+        (Y / 2, None, "regression", 1),
+        (RANDOM.normal(size=(50, 3)), None, "regression", 3),
+        (RANDOM.integers(25, 347, 442) * 1.0, None, "regression", 1),
+        (np.arange(400) % 200 * 3, "classification", "classification", 200),
+        (RANDOM.integers(0, 2, (50, 4)), None, "multilabel", 4),
+    ],
+)
+def test_the_task_is_inferred_or_given(tmp_path, y, task, kind, outputs):
+    data = targets_of(tmp_path, y, task=task)
+    assert (data.task.kind, data.outputs) == (kind, outputs)
+    if not data.task.has_classes:
+        np.testing.assert_array_equal(data.train.targets, np.float32(y).reshape(len(y), -1))
+
+
+@pytest.mark.parametrize(
+    ("y", "task", "message"),
+    [
+        (np.arange(400) % 200 * 3, None, "task=regression.*task=classification"),
+        (np.c_[Y, Y], None, "task=regression"),
+        (np.eye(3)[Y] * 0.7 + 0.1, None, "soft labels"),
+        (Y, "binary", "two classes"),
+        (Y, "multilabel", r"y_train\[2\] is 2"),
+        (Y * 0 + 0.5, None, "nothing to learn"),
+        (Y.astype(str), "regression", "holds text"),
+    ],
+)
+def test_targets_that_fit_no_one_task_are_explained(tmp_path, y, task, message):
+    with pytest.raises(BcdlError, match=message):
+        targets_of(tmp_path, y, task=task)
+
+
+def test_small_bytes_are_no_pixels(load):
+    for x in (X.reshape(50, -1) % 4, X.reshape(50, -1)[:, :10], X % 4):
+        assert not load(x).signature.pixels
+
+
+def test_an_array_names_the_groups(load):
+    who = np.arange(50) // 5
+    data = load(changes={"who_train": who[:40], "who_test": who[40:]}, group="who")
+    assert not set(who[data.train.rows]) & set(who[data.val.rows])

@@ -3,13 +3,17 @@ from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import save_model
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from bcdl.errors import BcdlError
 from bcdl.nets import custom, zoo
+from bcdl.nets.conv1d import conv1d
 from bcdl.nets.lenet import LeNet5, LeNet300
+from bcdl.nets.mlp import MLP
 from bcdl.nets.resnet import ResNet
+from bcdl.nets.shapes import check_fits
 from bcdl.nets.vgg import vgg
 from bcdl.nets.weights import load_weights
 
@@ -54,7 +58,7 @@ def test_nets_take_small_examples(make, shape):
     [
         *[(make, (30,), "net=lenet300") for make in (LeNet5, ResNet, vgg, zoo.build)],
         (LeNet5, (1, 15, 28), "at least 16x16"),
-        (partial(LeNet300, hidden=[5]), MNIST, "net.hidden"),
+        (partial(LeNet300, hidden=[0]), MNIST, "net.hidden"),
         (partial(ResNet, widths=[4, 0, 4]), MNIST, "net.widths"),
         (partial(zoo.build, name="resnet_18"), MNIST, "Did you mean resnet18"),
         (partial(zoo.build, name="squeezenet1_1"), (3, 4, 4), "data.size"),
@@ -121,7 +125,7 @@ def test_a_factory_gets_what_it_asks_for(source, name):
         ("random.py:forgetful", "returned NoneType"),
         ("random.py:broken", "line 12 of random.py. ZeroDivisionError"),
         ("random.py:narrow", r"fails on a batch of the data's shape, \(2, 2, 4\)"),
-        ("random.py:wide", r"3 classes.*returns \(2, 10\)"),
+        ("random.py:wide", r"3 outputs.*returns \(2, 10\)"),
         ("random.py:instance", "a net already"),
     ],
 )
@@ -166,3 +170,73 @@ def test_wrong_weights_are_explained(tmp_path, content, message):
     torch.save(content, tmp_path / "w.pt")
     with pytest.raises(BcdlError, match=message):
         load_weights(small(), tmp_path / "w.pt")
+
+
+def tied():
+    net = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+    net[1].weight = net[0].weight
+    net.register_buffer("mask", torch.full((2, 2), -torch.inf).triu(1))
+    return net
+
+
+def test_safetensors_load_in_half_precision_with_tied_weights_saved_once(tmp_path):
+    trained, net = tied().bfloat16(), tied()
+    save_model(trained, tmp_path / "w.safetensors")
+    load_weights(net, tmp_path / "w.safetensors")
+    torch.testing.assert_close(net.state_dict(), trained.float().state_dict(), rtol=0, atol=0)
+
+
+def test_the_net_is_found_among_what_else_a_checkpoint_holds(tmp_path):
+    trained, net, path = small(), small(), tmp_path / "last.ckpt"
+    state = trained.state_dict(prefix="model.module.") | small().state_dict(prefix="model_ema.")
+    torch.save({"state_dict": state | {"criterion.weight": torch.ones(4)}, "epoch": 1}, path)
+    [note] = load_weights(net, path)
+    assert "model_ema" in note
+    assert torch.equal(net[0].weight, trained[0].weight)
+    torch.save({"student": small().state_dict(), "teacher": small().state_dict()}, path)
+    with pytest.raises(BcdlError, match=r"more than once.*student.*teacher"):
+        load_weights(net, path)
+    torch.save(nn.Sequential(*small(), nn.Linear(4, 2)).state_dict(prefix="model."), path)
+    with pytest.raises(BcdlError, match=r"net lacks: 2\.weight"):
+        load_weights(net, path)
+
+
+@pytest.mark.parametrize(
+    ("make", "shape", "layers"),
+    [
+        (partial(MLP, hidden=[]), (5,), 1),
+        (partial(LeNet300, hidden=[16]), MNIST, 2),
+        (partial(ResNet, widths=[4]), MNIST, 4),
+        (partial(vgg, widths=[2, 3]), MNIST, 6),
+        (conv1d, (128,), 4),
+        (partial(conv1d, widths=[2] * 6, remove="mean"), (3, 9), 7),
+    ],
+)
+def test_nets_have_any_depth(make, shape, layers):
+    net = make(shape, 3)
+    assert net(torch.randn(2, *shape)).shape == (2, 3)
+    assert sum(p.ndim > 1 for p in net.parameters()) == layers
+
+
+def test_conv1d_ignores_a_signals_level_and_gain_unless_told():
+    x = torch.randn(2, 32)
+    net, raw = conv1d((32,), 3).eval(), conv1d((32,), 3, remove=None).eval()
+    torch.testing.assert_close(net(3 * x + 5), net(x), atol=1e-4, rtol=0)
+    assert not torch.allclose(raw(3 * x + 5), raw(x), atol=1e-3)
+
+
+def test_a_net_may_return_one_number_an_example_among_other_things():
+    class Net(nn.Module):
+        def forward(self, x):
+            return {"logits": x.sum(1), "hidden": x}
+
+    check_fits("Net", Net(), (4,), 1)
+    with pytest.raises(BcdlError, match="task=binary"):
+        check_fits("Net", Net(), (4,), 2)
+
+
+def test_a_vision_transformer_takes_the_datas_size():
+    with torch.device("meta"):
+        assert zoo.build((1, 64, 64), 3, "vit_b_32").image_size == 64
+    with pytest.raises(BcdlError, match=r"multiple of 16.*data\.size=32"):
+        zoo.build(MNIST, 3, "vit_b_16")

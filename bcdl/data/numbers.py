@@ -1,0 +1,119 @@
+"""Numbers as tables write them. What could be read in two ways is refused."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import polars as pl
+
+from bcdl.data.columns import FLAGS, Decimal
+from bcdl.data.table import Table
+from bcdl.errors import BcdlError
+from bcdl.graph.program import Column
+
+# What people and programs write for a value that they do not have, in lower case.
+MISSING = ("?", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null")
+_NO_NUMBER = (*MISSING, "-", "--", ".", "none", "missing", "unknown", "inf", "-inf")
+_MARKS = {"point": ".", "comma": ","}
+_MINUS = "\N{MINUS SIGN}"
+_SPACERS = "\\s'\N{RIGHT SINGLE QUOTATION MARK}"  # between thousands, whatever the decimal mark
+# Meant as a number, though perhaps with a currency, a unit or brackets.
+_NUMERIC = (
+    rf"^[-+{_MINUS}(<>='\"]*\p{{Sc}}?\s?-?[\d.,{_SPACERS}]*\d[.,]?([eE][-+]?\d+)?"
+    r"(\s?[%)\-\"\p{Sc}]|\s[\p{L}°/²]{1,5})?$|^-?\d+[.,]\d+[\p{L}°]{1,3}$"
+)
+_SAMPLE = 10_000  # cells that show what a column holds
+
+
+def holds_numbers(cells: pl.Series) -> bool:
+    """Whether most different values are meant as numbers, so that the others are mistakes."""
+    cells = cells.drop_nulls()
+    values = cells.gather_every(len(cells) // _SAMPLE + 1).unique().str.to_lowercase()
+    values = values.filter(~values.is_in(_NO_NUMBER))
+    return are_flags(values) or 2 * int(values.str.contains(_NUMERIC).sum()) >= len(values)
+
+
+def read_numbers(
+    table: Table, names: Sequence[str], decimal: Decimal | None = None
+) -> dict[str, np.ndarray]:
+    """These columns in float64. true and yes are 1, and false and no are 0."""
+    mark = _MARKS[decimal] if decimal else _decimal_mark(table, names)
+    return {name: _numbers(table, name, mark, certain=bool(decimal)) for name in names}
+
+
+def read_columns(
+    table: Table, columns: Sequence[Column], decimal: Decimal | None = None
+) -> dict[str, np.ndarray]:
+    """The numbers or the text of each of a model's columns."""
+    texts = {name: table.filled(name).to_numpy() for name, categories in columns if categories}
+    return texts | read_numbers(table, [name for name, _ in columns if name not in texts], decimal)
+
+
+def are_flags(cells: pl.Series) -> bool:
+    return all(part.str.to_lowercase().is_in([*FLAGS]).all() for part in (cells[:1], cells))
+
+
+def _decimal_mark(table: Table, names: Sequence[str]) -> str:
+    """The mark that most of the file's numbers use."""
+    columns = {name: table.column(name) for name in names}
+    uses = {
+        mark: sum(int(c.str.contains(rf"[{mark}]\d*$").sum()) for c in columns.values())
+        for mark in ".,"
+    }
+    mark = "," if uses[","] > uses["."] else "."
+    if not uses[mark] or (mark, table.separator) == (".", ","):
+        return mark
+    thousands = rf"^[-+]?[1-9]\d{{0,2}}([{mark}]\d{{3}})+$"
+    doubtful = {name: cells.str.contains(thousands).arg_true() for name, cells in columns.items()}
+    if sum(map(len, doubtful.values())) < uses[mark]:
+        return mark
+    name, row = next((name, rows[0]) for name, rows in doubtful.items() if len(rows))
+    raise BcdlError(
+        f"{table.place(row, name)}: the {mark!r} in {columns[name][row]} could mark decimals or "
+        "thousands. Say which sign marks decimals: data.decimal=point or data.decimal=comma."
+    )
+
+
+def _numbers(table: Table, name: str, mark: str, certain: bool) -> np.ndarray:
+    cells = table.filled(name)
+    if are_flags(cells):
+        return cells.str.to_lowercase().replace_strict(FLAGS).to_numpy()
+    values = cells.cast(pl.Float64, strict=False)
+    if mark == "," or values.null_count():
+        values = _plain(cells, mark, certain).cast(pl.Float64, strict=False)
+    numbers = values.to_numpy()
+    for row in np.flatnonzero(~(np.abs(numbers) <= np.finfo(np.float32).max))[:1].tolist():
+        raise BcdlError(f"{table.place(row, name)}: {_fault(cells[row], numbers[row], mark)}")
+    return numbers
+
+
+def _plain(cells: pl.Series, mark: str, certain: bool) -> pl.Series:
+    """With a decimal point, and nothing between thousands. Null where the other mark remains."""
+    other = ",."[mark == ","]
+    cell = pl.first().str.replace(_MINUS, "-", literal=True)
+    start, decimals = r"^[-+]?[1-9]\d{0,2}", rf"([{mark}]\d+)"
+    # 1,234.5 and 1,234,567 are clear. Among decimal points, 1,234 may be a slip for 1.234.
+    grouped = (
+        rf"{start}([{other}{_SPACERS}]\d{{3}})+{decimals}{'?' if certain else ''}$"
+        rf"|{start}(([{other}]\d{{3}}){{2,}}|([{_SPACERS}]\d{{3}})+)$"
+    )
+    bare = cell.str.replace_all(f"[{other}{_SPACERS}]", "")
+    clear = ~cell.str.contains(other, literal=True)
+    plain = pl.when(clear & ~cell.str.contains(f"[{_SPACERS}]")).then(cell)
+    plain = plain.when(cell.str.contains(grouped)).then(bare)
+    return cells.to_frame().select(plain.str.replace(",", ".", literal=True)).to_series()
+
+
+def _fault(cell: str, value: float, mark: str) -> str:
+    if cell.lower() in _NO_NUMBER or np.isinf(value):
+        return f"{cell!r} is a missing or infinite value. Put a number there, or delete the row."
+    if np.isfinite(value):
+        return f"{cell} is too large for float32. Give this column in larger units."
+    if cell.strip("+-").replace(".", "").replace(",", "").isdigit():
+        return (
+            f"{cell!r} does not fit the file's other numbers, which have {mark!r} before their "
+            "decimals. Correct it, or if it has thousands marked, set data.decimal=point or comma."
+        )
+    return (
+        f"{cell!r} is no plain number, in a column of numbers. Correct it, and drop any unit. "
+        "In training, data.categorical reads a column as categories, and data.ignore skips it."
+    )

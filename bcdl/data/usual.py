@@ -1,0 +1,74 @@
+"""Noticing inputs that were prepared otherwise than a model's data was. No torch is needed."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from bcdl.graph.program import Signature, Usual
+
+_PRECISION = 0.07  # of each number that a file keeps
+_STANDARD = 6.0  # standardised values, and those from 0 to 1, stay below this
+_MANY = 32  # examples, which together are less extreme than one can be
+_LOPSIDED = 1 / 3  # images whose mean is this near to black, or to white, have a background
+
+
+def measure_usual(batches: Iterable[np.ndarray]) -> Usual:
+    """The range and mean of raw inputs."""
+    low, high, total, count = np.inf, -np.inf, 0.0, 0
+    for batch in batches:
+        low, high = min(low, float(batch.min())), max(high, float(batch.max()))
+        total, count = total + float(batch.sum(dtype=np.float64)), count + batch.size
+    return Usual(low, total / count, high)
+
+
+def unusual(batch: np.ndarray, signature: Signature) -> str | None:
+    """A warning, if this batch of raw inputs seems to be on another scale or inverted."""
+    usual = signature.usual
+    if usual is None or not batch.size:
+        return None
+    found, many = measure_usual([batch]), len(batch) >= _MANY
+    images = signature.pixels or len(signature.net_shape) == 3
+    if signature.pixels:
+        usual = Usual(0, usual.mean, 255)
+    span = usual.high - usual.low
+    narrow = images and many and not signature.pixels and found.high - found.low < span / 3
+    if narrow or _outside(batch, found, usual) or _shrunk(batch, found, usual):
+        return (
+            f"These inputs run from {found.low:.3g} to {found.high:.3g}, and the model's data ran "
+            f"from about {usual.low:.3g} to {usual.high:.3g}. Give values as that data held them, "
+            "with no other scaling, or the answers may be wrong."
+        )
+    if not images or span <= 0:
+        return None
+    before, now = ((values.mean - usual.low) / span for values in (usual, found))
+    shades = ("light", "dark")
+    if before > 0.5:
+        before, now, shades = 1 - before, 1 - now, ("dark", "light")
+    # The more of a usual image is background, the less an ordinary one strays.
+    if before < _LOPSIDED and now > 0.5 + (before / 2 if many else before):
+        return (
+            f"These images are mostly {shades[0]} (mean {found.mean:.3g}), and the model's were "
+            f"mostly {shades[1]} (mean {usual.mean:.3g}). If they are inverted, invert them back, "
+            "or the answers may be wrong."
+        )
+    return None
+
+
+def _outside(batch: np.ndarray, found: Usual, usual: Usual) -> bool:
+    """Far beyond the range, or often negative where the data never was."""
+    margin = usual.high - usual.low + _PRECISION * max(-usual.low, usual.high)
+    if found.low < usual.low - margin or found.high > usual.high + margin:
+        return True
+    return usual.low >= 0 and bool(np.mean(batch < 0) > 0.2)
+
+
+def _shrunk(batch: np.ndarray, found: Usual, usual: Usual) -> bool:
+    """Small fractions, where the data's values were large. Small whole numbers may be counts."""
+    largest = max(-found.low, found.high)
+    if largest > _STANDARD or (batch == np.rint(batch.astype(np.float32))).all():
+        return False
+    if len(batch) >= _MANY and 50 * largest < min(-usual.low, usual.high):
+        return True
+    # Where a few huge values make the mean, one ordinary example may lie far below it.
+    skewed = 20 * abs(usual.mean) < max(-usual.low, usual.high)
+    return 4 * largest < abs(usual.mean) and (largest <= 1 or len(batch) >= _MANY or not skewed)
