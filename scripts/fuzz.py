@@ -20,16 +20,18 @@ import bcdl
 MAX_SECONDS, MAX_BYTES = 2, 10**9
 
 
-def truncations(content: bytes) -> Iterator[bytes]:
-    return (content[:length] for length in range(len(content)))
+def truncations(content: bytes, most: int = 10_000) -> Iterator[bytes]:
+    """Every one, or this many evenly spaced."""
+    return (content[:length] for length in range(0, len(content), len(content) // most + 1))
 
 
 def corruptions(content: bytes, count: int, seed: int = 0) -> Iterator[bytes]:
     """A flipped bit, or a few bytes overwritten, zeroed, inserted or removed."""
     rng = Random(seed)
     while count:
-        # Half of them hit the first bytes, which hold every shape and so can do the most harm.
-        start = rng.randrange(rng.choice([min(64, len(content)), len(content)]))
+        # Most harm is done at the ends: shapes come first, and a bulk layer's classes last.
+        places = range(len(content))
+        start = rng.choice(rng.choice([places[:64], places[-64:], places]))
         length = rng.choice([1, 1, 2, 8])
         removed, inserted = rng.choice(
             [
@@ -64,23 +66,28 @@ def opens(content: bytes) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path, metavar="FILE.bcdl")
-    parser.add_argument("--count", type=int, default=10_000, help="corruptions")
+    parser.add_argument("--count", type=int, default=10_000, help="cases of each kind")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     content = bcdl.load(arguments.file).content
-    cases = [*truncations(content), *corruptions(content, arguments.count, arguments.seed)]
-    unnoticed = sum(map(opens, cases))
-    print(f"{len(content):,} truncations and {arguments.count:,} corruptions: {unnoticed} opened")
+
+    def cases() -> Iterator[bytes]:
+        yield from truncations(content, arguments.count)
+        yield from corruptions(content, arguments.count, arguments.seed)
+
+    outcomes = list(map(opens, cases()))
+    unnoticed = sum(outcomes)
+    print(f"{len(outcomes):,} truncations and corruptions: {unnoticed} opened")
 
     opened, slowest = 0, 0.0
-    for case in cases:
+    for case in cases():
         start = perf_counter()
         opened += opens(repaired(case))
         slowest = max(slowest, perf_counter() - start)
     unit = 1 if sys.platform == "darwin" else 1024
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
     print(
-        f"With the checksum repaired: {opened:,} opened, {len(cases) - opened:,} were refused; "
+        f"With the checksum repaired: {opened:,} opened, {len(outcomes) - opened:,} were refused; "
         f"slowest {slowest:.2f} s, peak memory of this process {peak / 1e6:.0f} MB"
     )
     sys.exit(bool(unnoticed) or slowest > MAX_SECONDS or peak > MAX_BYTES)

@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from bcdl.codec import bulk
-from bcdl.codec.coder import Coder, Decoder, Encoder
+from bcdl.codec.coder import Coder
 from bcdl.codec.contexts import Grid, code_matrix
 from bcdl.codec.state import State
 from bcdl.graph.limits import MAX_MAGNITUDE, within
@@ -19,20 +19,34 @@ from bcdl.graph.weights import Array, QuantisedWeights, Weights
 MAX_MODELLED_WEIGHTS = 1 << 19
 # The context model codes about 300,000 decisions a second. Past this many, layers go in bulk.
 _DECISION_BUDGET = 400_000
+# It saves about 2% of its layers, which is not worth a second if they are this little of a file.
+_LEAST_SHARE = 0.05
+# Filters go in bulk if this share of them and this many are nonzero, and prediction saves 3%.
+_DENSE, _MANY, _SMOOTH = 0.4, 2000, 0.97
 _USUAL_STEP_CODE = -32
 _LONG_VECTOR = 128  # from here, a bulk layer's biases and steps go in bulk too
 
 
 def _modelled(layers: Mapping[int, Weights]) -> set[int]:
     """The layers that get the context model: the cheapest first, while the budget lasts."""
-    decisions = {}
-    for key, weights in layers.items():
-        decisions[key] = weights.values.size
-        if weights.values.size <= _DECISION_BUDGET:  # two more for each bit of length
-            decisions[key] += 2 * int(np.frexp(weights.values)[1].sum())
+    nonzeros = {key: np.count_nonzero(weights.values) for key, weights in layers.items()}
+    decisions = {
+        key: values.size + 2 * int(np.frexp(values)[1].sum())  # two more for each bit of length
+        for key, weights in layers.items()
+        if (values := weights.values).size <= _DECISION_BUDGET and not _is_smooth(values)
+    }
     order = sorted(decisions, key=decisions.__getitem__)
     spent = np.cumsum([decisions[key] for key in order])
-    return {key for key, total in zip(order, spent, strict=True) if total <= _DECISION_BUDGET}
+    chosen = {key for key, total in zip(order, spent, strict=True) if total <= _DECISION_BUDGET}
+    share = sum(nonzeros[key] for key in chosen) / max(sum(nonzeros.values()), 1)
+    return chosen if share >= _LEAST_SHARE or sum(nonzeros.values()) < _DECISION_BUDGET else set()
+
+
+def _is_smooth(values: Array) -> bool:
+    """Whether these are dense filters, which bulk coding predicts better than the context model."""
+    if prod(values.shape[2:]) == 1 or np.count_nonzero(values) < max(_DENSE * values.size, _MANY):
+        return False
+    return bulk.estimate(values) < _SMOOTH * bulk.estimate(values.reshape(len(values), -1))
 
 
 def blank(shape: tuple[int, ...], biases: int) -> QuantisedWeights:
@@ -91,7 +105,7 @@ class Numbers:
                 within("context-coded weights", self.modelled_weights, MAX_MODELLED_WEIGHTS)
                 matrix = code_matrix(coder, key, matrix, grid(key))
             else:
-                matrix = self._bulk(matrix)
+                matrix = self._bulk(weights.values)
             coded[key] = QuantisedWeights(matrix.reshape(shape), *scales)
             self.layer_bytes.append(self.spent - start)
         return coded
@@ -124,12 +138,8 @@ class Numbers:
         fits = wanted and np.abs(vector).max() <= MAX_MAGNITUDE
         return len(vector) >= _LONG_VECTOR and self.coder.flag("bulk vector", bool(fits))
 
-    def _bulk(self, matrix: Array) -> Array:
+    def _bulk(self, values: Array) -> Array:
         if self.coder.writes:
-            tables = Encoder()
-            self.coder.block(np.concatenate(bulk.write(tables, matrix)).astype("<u2").tobytes())
-            self.coder.block(tables.finish())
-            return matrix
-        words = np.frombuffer(self.coder.block(), "<u2")
-        values, _ = bulk.read(Decoder(bytes(self.coder.block())), words, matrix.size)
-        return values.reshape(matrix.shape)
+            self.coder.block(bulk.encode(values))
+            return values
+        return bulk.decode(self.coder.block(), values.shape)

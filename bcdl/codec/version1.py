@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bcdl.codec import bulk, table
+from bcdl.codec import bulk_v1, table
 from bcdl.codec.coder import Decoder
 from bcdl.codec.numbers import Numbers
 from bcdl.errors import require
@@ -28,9 +28,9 @@ class _Numbers(Numbers):
     def _goes_in_bulk(self, vector: Array, wanted: bool) -> bool:
         return False
 
-    def _bulk(self, matrix: Array) -> Array:
-        values, self.words = bulk.read(self.coder, self.words, matrix.size)
-        return values
+    def _bulk(self, values: Array) -> Array:
+        flat, self.words = bulk_v1.read(self.coder, self.words, values.size)
+        return flat
 
 
 def decode(body: bytes) -> tuple[Program, list[int]]:

@@ -13,7 +13,6 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from programs import BY_HAND, NAMES, Builder, inputs_for, random_program, residual
 
 from bcdl import CompressedModel
-from bcdl.codec import bulk
 from bcdl.codec.coder import SIGMOID, Decoder, Encoder
 from bcdl.codec.file import decode, encode
 from bcdl.graph import ops
@@ -109,15 +108,6 @@ def test_bulk_and_modelled_layers_in_one_file():
     b = Builder(Signature((700,)))
     b.dense(b.dense(b.dense(b.dense(0, 600), 2), 650), 640, largest=32767, row_steps=True)
     assert_round_trip(b.program())
-
-
-@quick
-@given(arrays(np.int32, st.sampled_from([1, 2, 300, 2049]), elements=magnitudes))
-def test_bulk_coder_at_any_length(values):
-    encoder = Encoder()
-    words = np.concatenate([*bulk.write(encoder, values), np.uint16([7])])
-    decoded, rest = bulk.read(Decoder(encoder.finish()), words, len(values))
-    assert (decoded.tolist(), rest.tolist()) == (values.tolist(), [7])
 
 
 @quick

@@ -156,7 +156,7 @@ def test_a_weight_past_the_limit_is_refused(content, monkeypatch):
         file.decode(content)
 
 
-def test_a_huge_layer_without_its_words_allocates_nothing():
+def test_a_huge_layer_without_its_bytes_allocates_nothing():
     program = chain((WIDE,), ops.Dense(zeros(256, WIDE)))
 
     def write(coder):
@@ -168,7 +168,7 @@ def test_a_huge_layer_without_its_words_allocates_nothing():
         layers._bulk(np.zeros((1, 1), np.int32))
 
     content = forged(write)
-    with allocating_at_most(10**6), pytest.raises(bcdl.FormatError, match="words end early"):
+    with allocating_at_most(10**6), pytest.raises(bcdl.FormatError, match="bytes end early"):
         file.decode(content)
 
 
