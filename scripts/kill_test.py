@@ -1,17 +1,22 @@
 """Kills a job with SIGKILL at random moments, resumes it, and compares the bytes it ends with.
 
-    python scripts/kill_test.py [--kills 20] [KEY=VALUE ...]
+    python scripts/kill_test.py [--kills 20] [--overwrite] [KEY=VALUE ...]
 
-The keys are those of `bcdl run`, and replace the small default job.
+The keys are those of `bcdl run`, and replace the small default job. With --overwrite each job
+replaces an earlier one, whose files must all be there after each kill, or else all be replaced.
 """
 
 import argparse
 import random
+import shutil
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
+from bcdl.runs.replacing import drafts, settle
 
 SMALL_JOB = ["data.limit=1000", "net.hidden=[32,16]", "train.epochs=20", "tune.epochs=10"]
 COMPARED = ("model.bcdl", "plain.bcdl", "compress.json", "eval.json")
@@ -24,19 +29,32 @@ STAGES = {
 }
 
 
-def start(keys: list[str], folder: Path) -> subprocess.Popen[bytes]:
-    words = [f"resume={folder}"] if (folder / "job.json").exists() else [*keys, f"out={folder}"]
+def start(keys: list[str], folder: Path, resume: bool = False) -> subprocess.Popen[bytes]:
+    words = [f"resume={folder}"] if resume else [*keys, f"out={folder}"]
     command = [sys.executable, "-m", "bcdl", "run", *words]
     return subprocess.Popen(command, stdout=subprocess.DEVNULL)
+
+
+def results(folder: Path) -> list[bytes | None]:
+    return [path.read_bytes() if path.exists() else None for path in map(folder.joinpath, COMPARED)]
 
 
 def stage(folder: Path) -> str:
     return next((name for file, name in STAGES.items() if (folder / file).exists()), "at the start")
 
 
+def working_folder(folder: Path, earlier: Path | None) -> Path:
+    """Where the job that is being killed writes, or would."""
+    if earlier and results(folder) == results(earlier):
+        return [folder / "none", *drafts(folder)][-1]
+    return folder
+
+
 def until_a_checkpoint(job: subprocess.Popen[bytes], folder: Path) -> None:
     def written() -> list[int]:
-        return [path.stat().st_mtime_ns for path in sorted(folder.glob("*.pt"))]
+        with suppress(FileNotFoundError):  # they may be moving into place
+            return [path.stat().st_mtime_ns for path in sorted(folder.rglob("*.pt"))]
+        return []
 
     before = written()
     while job.poll() is None and written() == before:
@@ -48,6 +66,7 @@ def main() -> int:
     parser.add_argument("keys", nargs="*", default=SMALL_JOB)
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--overwrite", action="store_true")
     options = parser.parse_intermixed_args()
     keys, moments = ["device=cpu", *options.keys], random.Random(options.seed)
 
@@ -61,12 +80,19 @@ def main() -> int:
             return job.returncode
         work = time.monotonic() - began - startup
 
+        earlier = Path(scratch, "earlier") if options.overwrite else None
+        if earlier and start([*keys, "seed=12345"], earlier).wait():
+            return 1
+        keys += ["overwrite=true"] if earlier else []
+
         kills = rounds = different = 0
         while kills < options.kills:
             rounds += 1
             folder = Path(scratch, str(rounds))
+            if earlier:
+                shutil.copytree(earlier, folder)
             while True:
-                job = start(keys, folder)
+                job = start(keys, folder, (working_folder(folder, earlier) / "job.json").exists())
                 # A small job is mostly imports, so most kills aim at the work that follows them.
                 early = moments.random() < 0.2
                 if not early:
@@ -79,10 +105,11 @@ def main() -> int:
                     job.kill()
                     job.wait()
                     kills += 1
-                    print(f"kill {kills}: {stage(folder)}", flush=True)
-            same = status == 0 and all(
-                (folder / name).read_bytes() == (whole / name).read_bytes() for name in COMPARED
-            )
+                    settle(folder)  # as the next command would
+                    print(f"kill {kills}: {stage(working_folder(folder, earlier))}", flush=True)
+                    if earlier and results(folder) not in (results(earlier), results(whole)):
+                        sys.exit("The earlier results were harmed.")
+            same = status == 0 and results(folder) == results(whole)
             different += not same
             print(f"job {rounds}: {'the same bytes' if same else 'DIFFERENT'}", flush=True)
     print(f"{kills} kills in {rounds} jobs, of which {different} ended differently.")

@@ -20,7 +20,10 @@ CHOICES = ("model", "net", "data", "experiment")
 _TRAINING = ("model", "net", "data", "train", "init")
 _EVALUATION = ("samples", "file")
 # These say where and how a job ran, not what it did.
-_INCIDENTAL = ("seed", "device", "threads", "tensorboard", "run", "out", "overwrite", "resume")
+_INCIDENTAL = (
+    *("seed", "device", "threads", "tensorboard", "run", "out", "overwrite", "resume"),
+    "version",
+)
 
 
 @dataclass(frozen=True, eq=False)

@@ -77,7 +77,8 @@ def build_model(config: Config, dataset: Dataset, prefix: str = "") -> nn.Module
         net, std = _net(config.net, dataset, f"{prefix}net")
         if config.init:
             _initialise(net, Path(config.init), dataset)
-        model = _converted(net, config.model, f"{prefix}model")
+        how = {"example_input": example_of(dataset).cpu(), "legacy": config.version == 1}
+        model = _converted(net, config.model, f"{prefix}model", **how)
         if std is not None and not config.init:
             for layer in noisy_layers(model).values():
                 layer.draw(std)
@@ -165,7 +166,7 @@ def _drawn(init_std: float | None) -> float | None:
     return init_std
 
 
-def _converted(net: nn.Module, group: Group, key: str) -> nn.Module:
+def _converted(net: nn.Module, group: Group, key: str, **how: Any) -> nn.Module:
     method, options = _target(group, key)
     own = dict(list(parameters(method).items())[1:])
     placing = {name: parameters(convert)[name] for name in ("layers", "first_layer", "per_layer")}
@@ -177,7 +178,7 @@ def _converted(net: nn.Module, group: Group, key: str) -> nn.Module:
         name: checked(special, own, f"{key}.per_layer.{name}.")
         for name, special in per_layer.items()
     }
-    return convert(net, method, **options)
+    return convert(net, method, **how, **options)
 
 
 def _initialise(net: nn.Module, init: Path, dataset: Dataset) -> None:

@@ -11,7 +11,7 @@ import yaml
 
 from bcdl.errors import BcdlError, require
 from bcdl.runs.checks import checked, parameters
-from bcdl.runs.schema import Config
+from bcdl.runs.schema import VERSION, Config
 
 
 @contextmanager
@@ -19,11 +19,12 @@ def reading(path: Path, *mistakes: type[Exception]) -> Iterator[str]:
     """The text of a YAML file. An error in parsing it names the file."""
     content = path.read_bytes()
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # PowerShell's `>`
+    invalid: tuple[type[Exception], ...] = (yaml.YAMLError, ValueError, *mistakes)
     try:
         yield content.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeError as error:
         raise BcdlError(f"{path} is not Unicode text. Save it as UTF-8.") from error
-    except (yaml.YAMLError, ValueError, *mistakes) as error:
+    except invalid as error:
         raise BcdlError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
 
 
@@ -43,6 +44,8 @@ def read_config(path: Path) -> Config:
         values = yaml.safe_load(text)
     try:
         require(isinstance(values, dict), "It holds no keys.")
+        version = values.setdefault("version", 1)
+        require(version in range(1, VERSION + 1), "It comes from a newer bcdl. Upgrade to read it.")
         return config_from(values)
     except BcdlError as error:
         raise BcdlError(f"Cannot use {path}. {error}") from error

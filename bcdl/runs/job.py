@@ -75,6 +75,12 @@ class Job:
             f"{shown(folder)} holds a {record.command} job. "
             f"To continue it: {command_line(record.command, resume=folder)}",
         )
+        guest = command == "run" and path.with_name("compress.job.json").exists()
+        require(
+            record.status == "finished" or not guest,
+            f"A compress job has since written in {shown(folder)}, and resuming would replace "
+            f"its results. To compress again: {command_line('compress', run=folder)}",
+        )
         config = read_config(path.with_name(f"{prefix}config.yaml"))
         config.threads = record.threads or config.threads
         if record.run:
@@ -123,7 +129,7 @@ class Job:
 
     def _config_text(self) -> str:
         described = ("model", "net", "train") if self.record.run else ()
-        keys = (*described, *KEYS[self.record.command])
+        keys = ("version", *described, *KEYS[self.record.command])
         return as_yaml(self.config, [key for key in keys if key not in _PLACEMENT])
 
     def _in_the_way(self, folder: Path) -> list[Path]:

@@ -40,14 +40,13 @@ def smaller_job(command: str, config: Config) -> str:
     """The remedy once the data and the net are there."""
     trains, tunes = command in ("train", "run"), command in ("compress", "run")
     teacher = config.teacher
-    batches = {
-        "train": (config.train, trains),
-        "tune": (config.tune, tunes),
-        "teacher.train": (teacher.train, tunes and (teacher.net or teacher.model)),
-    }
-    keys = [
-        f"{key}.batch_size (now {part.batch_size})" for key, (part, used) in batches.items() if used
-    ]
+    teaches = tunes and bool(teacher.net or teacher.model)
+    batches = (
+        ("train", config.train.batch_size, trains),
+        ("tune", config.tune.batch_size, tunes),
+        ("teacher.train", teacher.train.batch_size, teaches),
+    )
+    keys = [f"{key}.batch_size (now {size})" for key, size, used in batches if used]
     remedy = f"Lower {' or '.join(keys or ['data.limit'])}."
     return f"{remedy} If that is not enough: {smaller_net(config.net)}" if trains else remedy
 

@@ -13,12 +13,11 @@ from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, ValidationEr
 
 from bcdl.errors import BcdlError
 from bcdl.runs.request import Line
+from bcdl.runs.schema import VERSION
 from bcdl.runs.terminal import shown
 from bcdl.storage import write_atomically
 from bcdl.tasks.scores import Metrics
 from bcdl.tasks.task import Kind
-
-VERSION = 2
 
 _TaskMetrics = Annotated[  # written without the entries of other tasks
     Metrics, PlainSerializer(lambda m: {k: v for k, v in asdict(m).items() if v is not None})

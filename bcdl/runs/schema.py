@@ -12,6 +12,8 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries conf/ inside the package, and a checkout has it alongside.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
+VERSION = 2  # of the files in a job's folder
+
 Group = dict[str, Any]  # a `_target_`, and the options that its signature allows
 
 
@@ -53,6 +55,7 @@ class Config(Settings):
     out: str | None = None
     overwrite: bool = False
     resume: str | None = None
+    version: int = VERSION  # no key: a stored job is rebuilt as its own release built it
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -12,6 +12,7 @@ from bcdl.errors import BcdlError
 from bcdl.export import c
 from bcdl.runs import replacing, train
 from bcdl.runs.locks import locked
+from bcdl.runs.records import JobRecord
 
 QUICK = ("tune.epochs=0", "bits=8")
 
@@ -192,3 +193,10 @@ def test_a_read_only_run_needs_no_lock(keys, monkeypatch):
     assert "already finished" in succeed("run", "resume=mine")
     succeed("eval", "run=mine")
     assert Path("mine").stat().st_mtime_ns == changed
+
+
+def test_a_resumed_run_does_not_replace_a_later_compression(keys):
+    record = JobRecord.read(Path("mine/job.json"))
+    record.model_copy(update={"status": "interrupted"}).write(Path("mine/job.json"))
+    succeed("compress", "run=mine", "out=mine", "overwrite=true", *QUICK)
+    assert "would replace its results" in refuse("run", "resume=mine")

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import wraps
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from command_line import read, succeed
 
 import bcdl
+from bcdl.runs import build
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 FILES = sorted(path.relative_to(FIXTURES) for path in FIXTURES.rglob("*.bcdl"))
@@ -76,3 +78,19 @@ def test_a_job_stopped_in_tuning_resumes(tmp_path, monkeypatch):
     now = read(folder / "compress.json")
     assert now["bytes"] == pytest.approx(then["bytes"], rel=0.05)
     assert now["test_error"] == pytest.approx(then["test_error"], abs=1)
+
+
+def test_a_net_is_rebuilt_as_the_release_that_trained_it_built_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    legacy = []
+
+    @wraps(build.convert)
+    def convert(*args, **options):
+        legacy.append(options["legacy"])
+        return convert.__wrapped__(*args, **options)
+
+    monkeypatch.setattr(build, "convert", convert)
+    net = ("net=lenet5", "net.widths=[4,6,16]", "data.limit=9", "train.epochs=0")
+    succeed("train", *net, f"init={FIXTURES / 'v1' / 'run'}", "out=new")
+    succeed("eval", "run=new")
+    assert legacy == [True, False, False]
