@@ -1,6 +1,6 @@
 """Quantised programs built by hand or at random, for the tests of the file and the exports."""
 
-from math import prod
+from math import gcd, prod
 from typing import get_args
 
 import numpy as np
@@ -97,6 +97,33 @@ def every_op():
         b.add(ops.Softmax(log=False), b.add(ops.Reshape((6, 2, 33)), 0)),
         b.add(ops.Activation("clip", (0.25, np.inf)), small),
     ]
+    maps = [b.add(ops.Pool("max", k, k), 0) for k in ((11, 9), (1, 9), (11, 1))]
+    maps += [b.conv(0, 1, (1, 1)), b.conv(0, 4, (1, 1))]
+    positive = b.add(ops.Activation("clip", (0.5, 2.0)), maps[0])
+    parts += [b.add(ops.Multiply(), b.relu(x), b.conv(0, 4, (1, 1))) for x in maps]
+    parts += [
+        b.add(ops.Subtract(), maps[1], maps[2]),
+        b.add(ops.Add(), 0, maps[3]),
+        b.add(ops.Divide(), maps[4], positive),
+        b.add(ops.Multiply(), small, b.dense(flat, 1)),
+        b.add(ops.Affine(np.float32([1.125, 0.25, 6, 1]), np.float32([0.125, -3, 0, 99])), 0),
+        b.add(ops.Affine(np.ones(4, np.float32), np.float32([0.1, 2, 3, 4])), 0),
+        b.add(ops.LayerNorm(1 / 64), maps[4]),
+        b.add(ops.LayerNorm(1 / 64), small),
+        b.add(ops.GroupNorm(2, 1 / 64), maps[4]),
+        b.add(ops.GroupNorm(8, 1 / 64), wide),
+        b.add(ops.Permute((2, 2, 99), (1, 0, 2), (4, 11, 9)), maps[4]),
+        b.add(ops.Permute((2, 2, 11, 9), (2, 0, 3, 1), (1, 22, 18)), 0),
+        b.add(ops.Permute((4, 6), (1, 0), (24,)), wide),
+        b.add(ops.Join(0), maps[4], maps[2], 0),
+        b.add(ops.Join(1), maps[1], b.relu(maps[4])),
+        b.add(ops.Crop((range(1, 10, 3), range(2, 9))), maps[4]),
+        b.add(ops.Pad("constant", ((0, 2), (1, 0)), -1.5), maps[4]),
+        b.add(ops.Resize("linear", (5, 9), (2.0, 0.0)), 0),
+        b.add(ops.Softmax(log=True), b.add(ops.Pad("constant", ((0, 0), (1, 1))), 0)),
+    ]
+    parts += [b.add(ops.Pad(mode, ((2, 0), (3, 8))), 0) for mode in get_args(ops.PadMode)]
+    parts += [b.add(ops.Resize(mode, (7, 20)), 0) for mode in get_args(ops.ResizeMode)]
     parts += [b.add(op, x) for op in ACTIVATIONS for x in (small, wide)]
     parts += [b.add(ops.Softmax(log), x) for log in (False, True) for x in (0, wide)]
     for kind in ("max", "average"):
@@ -143,6 +170,19 @@ def signal():
     return b.program((3, 6))
 
 
+def several_ports():
+    """Four inputs, of which one is unread. The first output is not the last to be computed."""
+    b = Builder(Signature((2, 5, 4)))
+    settings, gain, _ = (b.add(ops.Input(shape)) for shape in ((3,), (), (2, 2)))
+    gate = b.add(ops.Reshape((4, 1, 1)), b.add(ops.Multiply(), b.dense(settings, 4), gain))
+    mask = b.add(ops.Multiply(), b.conv(0, 4, (2, 2)), gate)
+    summary = b.dense(b.flatten(b.relu(mask)), 6)
+    for x, shape in ((summary, (2, 3)), (settings, (3,)), (summary, (6,))):
+        b.add(ops.Output(shape), x)
+    b.add(ops.Reshape(b.shape(mask)), mask)
+    return b.program()
+
+
 def only_a_reshape():
     b = Builder(Signature((2, 3)))
     b.flatten(0)
@@ -175,12 +215,16 @@ def _add_random_op(b, x):
         lambda: b.add(ops.Add(), x, twin),
         lambda: b.add(ops.Add(), twin, b.relu(x)),
         lambda: b.affine(x, pick(1, shape[0])),
+        lambda: b.add(pick(ops.Multiply(), ops.Subtract()), x, _gate(b, twin, flags)),
         lambda: pick(
             lambda: b.add(ops.Concat(), twin, x),
             lambda: b.add(ops.Softmax(flags[0]), x),
             lambda: b.add(ops.Take(b.mask(shape[0], (shape[0] + 1) // 2)), x),
             lambda: b.add(ops.Spread(b.mask(shape[0] + 2, shape[0])), x),
             lambda: b.add(ops.Reshape(shape[::-1]), x),
+            lambda: b.add(ops.Permute(shape, tuple(range(len(shape)))[::-1], shape), x),
+            lambda: b.add(ops.LayerNorm(0.25), x),
+            lambda: b.add(ops.GroupNorm(pick(1, shape[0], gcd(shape[0], 2)), 0.25), x),
         )(),
     ]
     if len(shape) == 1:
@@ -195,7 +239,35 @@ def _add_random_op(b, x):
         lambda: b.add(ops.Pool(kind, (3, 3), (1, 1), (1, 1)), x),
         lambda: b.add(ops.AdaptivePool(kind, pair(1, 7)), x),
         lambda: b.flatten(x),
+        lambda: pick(
+            lambda: b.add(ops.Join(pick(0, 1)), x, twin),
+            lambda: b.add(ops.Crop(tuple(range(n // 3, n, pick(1, 2)) for n in shape[1:])), x),
+            lambda: b.add(ops.Pad("constant", padding, pick(0, 1.5)), x),
+            lambda: b.add(ops.Pad("replicate", padding), x),
+            lambda: b.add(ops.Resize(pick(*get_args(ops.ResizeMode)), pair(1, 7)), x),
+        )(),
     )()
+
+
+def _gate(b, x, flags):
+    """A bounded value that broadcasts against x."""
+    channels, *sides = b.shape(x)
+    if flags[0] and sides:
+        x = b.add(ops.AdaptivePool("average", (1, 1)), x)
+    if flags[1]:
+        x = b.add(ops.Take(b.mask(channels, 1)), x)
+    return b.add(ops.Activation("tanh"), x)
+
+
+def batches_for(program, count):
+    """One for each input."""
+    rng = np.random.default_rng(2)
+    others = [rng.standard_normal((count, *s), np.float32) for s in program.input_shapes[1:]]
+    return [inputs_for(program, count), *others]
+
+
+def listed(outputs):
+    return list(outputs) if isinstance(outputs, tuple) else [outputs]
 
 
 def inputs_for(program, count):
@@ -204,4 +276,4 @@ def inputs_for(program, count):
     return x.astype(np.float32)
 
 
-BY_HAND = [every_op, residual, small_lenet, signal, only_a_reshape]
+BY_HAND = [every_op, residual, small_lenet, signal, several_ports, only_a_reshape]

@@ -1,143 +1,133 @@
-"""Captures a torch model as a program with float weights."""
+"""Captures a torch model as a program with float weights, and checks the one against the other."""
 
-import operator
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from math import lcm
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
-from bcdl.capture.aten import Traced, translate
+from bcdl.capture import check
+from bcdl.capture.calls import Inputs, call, map_tensors, tensors_in
+from bcdl.capture.refusal import NoGraph, no_graph, place, place_of
+from bcdl.capture.rehearsal import Hopeless, Prompter, Rehearsal
+from bcdl.capture.walk import Walk
 from bcdl.errors import BcdlError, require
-from bcdl.graph import limits, ops
-from bcdl.graph.fold import fold_affines
-from bcdl.graph.program import PIXEL_SCALE, PIXEL_SHIFT, Node, Program, Signature, canonical
+from bcdl.graph import limits
+from bcdl.graph.fold import fold
+from bcdl.graph.program import PIXEL_SCALE, Program, Signature
 from bcdl.methods.convert import freeze
+
+__all__ = ["NoGraph", "lower"]
 
 _BATCH = 3  # above 1, so that a squeeze leaves the batch alone
 
 
-def lower(model: nn.Module, example: Tensor, signature: Signature | None = None) -> Program:
-    """`example` is a batch as the model takes it; `signature` says how such data is stored."""
-    require(example.dim() > 1 and len(example), "The example must be a batch: pass x[None].")
-    batch = example[:1].detach().cpu().repeat_interleave(_BATCH, 0)
+def lower(model: nn.Module, example: Inputs, signature: Signature | None = None) -> Program:
+    """`example` is a batch as the model takes it; `signature` says how its first tensor is stored.
+    Raises `NoGraph` for a model that runs, but cannot have a graph."""
+    tensors = [_widened(x.detach().cpu()) for x in tensors_in(example)]
+    batched = tensors and tensors[0].dim() > (len(tensors) == 1) and len(tensors[0])
+    require(batched, "The example must be a batch: pass x[None].")
     plain = freeze(model, prune=False).cpu()
+    if any(x is not _widened(x) for x in plain.parameters()):
+        plain.float()
+    flat = _Flat(plain, example)
+    if any(x.shape[:1] != tensors[0].shape[:1] for x in tensors):
+        flat.rehearse([tensors])
+        raise no_graph("Each tensor of the example must be a batch, and all of one size")
+    # A model may work on one example at a time, or only on as many as it was given.
+    sizes = (_BATCH, 1, len(tensors[0]))
+    batch = flat.rehearse(check.probes_near(tensors, size) for size in sizes)
+    signature = signature or Signature(tuple(tensors[0].shape[1:]))
+    walk = Walk(plain, flat.export(batch), flat.size, signature)
+    unfolded = walk.program([tuple(x.shape[1:]) for x in tensors])
+
+    spreads = dict(enumerate(map(check.spread, tensors)))
+    program = fold(unfolded, spreads | ({0: 1 / PIXEL_SCALE} if signature.pixels else {}))
+    if not program.layers:
+        raise no_graph("This model has no Linear, Conv1d or Conv2d layer to compress")
     try:
-        with torch.no_grad():
-            plain(batch.clone())
-    except (RuntimeError, TypeError) as error:
-        shape = tuple(example.shape[1:])
-        raise BcdlError(f"The model cannot run on examples of shape {shape}: {error}") from error
-    try:
-        exported = torch.export.export(plain, (batch,), strict=False)
-        # This also removes in-place ops. What the table leaves out, conv and linear, stays whole.
-        exported = exported.run_decompositions({torch.ops.aten.prelu.default: _prelu})
-    except Exception as error:
+        limits.check(program)
+    except BcdlError as error:
+        raise no_graph(f"This model is too large for a graph. It has {error}") from error
+    probes = check.probes_near(
+        tensors, lcm(check.PROBES, flat.size) if flat.fixed else check.PROBES
+    )
+    if difference := check.difference(program, flat.outputs, probes):
+        path = check.first_to_differ(unfolded, walk.module_outputs, plain, flat.outputs, probes)
+        raise no_graph(
+            f"The captured graph differs from the model {difference}, starting in "
+            f"{place(plain, path)}. A model that keeps state, draws random numbers, computes in "
+            "low precision or depends on the batch size does this"
+        )
+    named = example.items() if isinstance(example, Mapping) else ()
+    return replace(program, keywords=tuple(key for key, x in named if list(tensors_in(x))))
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.float() if x.is_floating_point() and x.element_size() < 4 else x
+
+
+class _Flat(nn.Module):
+    """The model as a function from tensors to tensors, with its other arguments built in."""
+
+    def __init__(self, model: nn.Module, example: Inputs) -> None:
+        super().__init__()
+        self.model = model
+        self.example = lambda xs: map_tensors(lambda _: next(xs), example)
+        self.answers: list[Any] = []
+        self.size, self.fixed = 0, False  # of the batch, and whether the model needs that size
+
+    def forward(self, *xs: Tensor) -> list[Tensor]:
+        with Prompter(self.answers):
+            return self._call(xs)
+
+    def _call(self, xs: Sequence[Tensor]) -> list[Tensor]:
+        return list(tensors_in(call(self.model, self.example(x.clone() for x in xs))))
+
+    @torch.no_grad()
+    def outputs(self, xs: Sequence[Tensor]) -> list[Tensor]:
+        """For any number of examples."""
+        pieces = zip(*(x.split(self.size if self.fixed else len(x)) for x in xs), strict=True)
+        try:
+            return [torch.cat(ys) for ys in zip(*map(self._call, pieces), strict=True)]
+        except Exception as error:
+            where = place_of(self.model, error)
+            raise no_graph(f"At another batch size, {where} fails: {error}") from error
+
+    @torch.no_grad()
+    def rehearse(self, batches: Iterable[list[Tensor]]) -> list[Tensor]:
+        """The first of these batches that the model runs on."""
+        for attempt, batch in enumerate(batches):
+            try:
+                with Rehearsal(batch) as rehearsal:
+                    self._call(batch)
+            except Hopeless as error:
+                name, reason = error.args
+                where = place_of(self.model, error)
+                raise no_graph(f"Cannot compress {name} in {where}: {reason}") from None
+            except Exception as error:
+                failure = error
+            else:
+                self.answers, self.size, self.fixed = rehearsal.answers, len(batch[0]), attempt > 0
+                return batch
+        shapes = " and ".join(str(tuple(x.shape[1:])) for x in batch)
         raise BcdlError(
-            "torch.export cannot capture this model, as happens when forward branches on its "
-            f"data: {str(error).strip().splitlines()[0]}"
-        ) from error
-    program = _Walk(plain, exported, signature or Signature(tuple(example.shape[1:]))).program()
-    require(program.layers, "This model has no Linear, Conv1d or Conv2d layer to compress.")
-    limits.check(program)
-    return fold_affines(program)
+            f"The model cannot run on examples of shape {shapes}: {failure}"
+        ) from failure
+
+    def export(self, batch: list[Tensor]) -> torch.export.ExportedProgram:
+        try:
+            exported = torch.export.export(self, tuple(batch), strict=False)
+            # This also removes in-place ops. What the table leaves out, such as conv, stays whole.
+            return exported.run_decompositions({torch.ops.aten.prelu.default: _prelu})
+        except Exception as error:
+            cause = (str(error).strip() or repr(error)).splitlines()[0]
+            where = place_of(self.model, error)
+            raise no_graph(f"torch.export cannot capture {where}: {cause}") from error
 
 
 def _prelu(x: Tensor, slopes: Tensor) -> Tensor:
     return x.relu() + x.clamp(max=0) * slopes.view(-1, *[1] * (x.dim() - 2))
-
-
-class _Walk:
-    """Goes through the exported graph, computing what is constant and recording what is not."""
-
-    def __init__(
-        self, model: nn.Module, exported: torch.export.ExportedProgram, signature: Signature
-    ) -> None:
-        # A module that is used twice has two names. Posteriors go by the first; export may not.
-        first = {module: name for name, module in model.named_modules()}
-        self.names = {name: first[m] for name, m in model.named_modules(remove_duplicate=False)}
-        self.graph, self.signature = exported.graph, signature
-        self.nodes: list[Node] = []
-        self.shapes = [canonical(signature.net_shape)]
-        self.specs = {spec.arg.name: spec.target for spec in exported.graph_signature.input_specs}
-        self.state = {**exported.state_dict, **exported.constants}
-        self.results = exported.graph_signature.user_outputs
-        self.known: dict[str, Any] = {}
-
-    def program(self) -> Program:
-        require(len(self.results) == 1, "The model must return one tensor.")
-        (last,) = (node for node in self.graph.nodes if node.name == self.results[0])
-        wanted = {last}
-        for node in reversed(self.graph.nodes):
-            if node in wanted:
-                wanted.update(node.all_input_nodes)
-        for node in self.graph.nodes:
-            if node in wanted:
-                self.known[node.name] = self._visit(node)
-        result = self.known[last.name]
-        require(isinstance(result, Traced), "The model's output does not depend on its input.")
-        return Program(self.signature, tuple(self.nodes), result.shape)
-
-    def _visit(self, node: fx.Node) -> Any:
-        if node.op == "placeholder":
-            target = self.specs[node.name]
-            return self._input() if target is None else self.state[target]
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda n: self.known[n.name])
-        if node.op == "call_function" and not _traced((*args, *kwargs.values())):
-            return node.target(*args, **kwargs)  # type: ignore[operator]
-        try:
-            if node.target is operator.getitem:
-                require(args[1] == 0, "only an op's first result can be used")
-                return args[0]
-            return self._call(node, args, kwargs)
-        except BcdlError as error:
-            path, kind = [("", "the model"), *node.meta.get("nn_module_stack", {}).values()][-1]
-            place = (
-                f"module {path!r} ({kind.rsplit('.', 1)[-1]})" if path else "the model's forward"
-            )
-            raise BcdlError(
-                f"Cannot compress {_name(node)} in {place}: {error}. Replace it with a supported "
-                "op: Linear, Conv1d, Conv2d, BatchNorm, an activation, pooling, a reshape, "
-                "an add or a concatenation."
-            ) from error
-
-    def _input(self) -> Traced:
-        value = 0
-        if self.signature.pixels:
-            scaling = (np.array([constant], np.float32) for constant in (PIXEL_SCALE, PIXEL_SHIFT))
-            value = self._emit(ops.Affine(*scaling), value)
-        return Traced(value, self.signature.net_shape)
-
-    def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Traced:
-        require(isinstance(node.target, torch._ops.OpOverload), "the file format has no such op")
-        parameters = node.target._schema.arguments  # type: ignore[union-attr]
-        given = {parameter.name: parameter.default_value for parameter in parameters}
-        given |= dict(zip(given, args, strict=False)) | kwargs
-        result = node.meta["val"]
-        result = result[0] if isinstance(result, tuple | list) else result
-        shape = tuple(result.shape[1:])
-        weight = node.all_input_nodes[1].name if len(node.all_input_nodes) > 1 else ""
-        origin = (self.specs.get(weight) or node.name).removesuffix("weight").rstrip(".")
-
-        op = translate(_name(node), given, shape, self.names.get(origin, origin))
-        require(result.shape[:1] == (_BATCH,), "it moves numbers between examples")
-        require(result.is_floating_point(), "its result is not a float")
-        inputs = [x.value for x in _traced(given.values())]
-        value = inputs[0] if op is None else self._emit(op, *inputs)
-        if self.shapes[value] != canonical(shape):
-            value = self._emit(ops.Reshape(canonical(shape)), value)
-        return Traced(value, shape)
-
-    def _emit(self, op: ops.Op, *inputs: int) -> int:
-        self.shapes.append(op.shape(*(self.shapes[value] for value in inputs)))
-        self.nodes.append(Node(op, inputs))
-        return len(self.nodes)
-
-
-def _name(node: fx.Node) -> str:
-    return getattr(node.target, "__name__", str(node.target)).split(".")[0]
-
-
-def _traced(arguments: Any) -> list[Traced]:
-    flat = (x for item in arguments for x in (item if isinstance(item, list | tuple) else [item]))
-    return [x for x in flat if isinstance(x, Traced)]

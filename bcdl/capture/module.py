@@ -1,13 +1,14 @@
 """A program as a torch module."""
 
 from collections.abc import Callable, Mapping
-from typing import assert_never
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from bcdl.capture.calls import tensors_in
 from bcdl.graph import ops
 from bcdl.graph.program import Program
 from bcdl.graph.weights import along_channels
@@ -37,22 +38,30 @@ class OpModule(nn.Module):
     scale: Tensor
     shift: Tensor
 
-    def __init__(self, op: ops.Op, rank: int) -> None:
+    def __init__(self, op: ops.Op, *xs: ops.Shape) -> None:
         super().__init__()
         self.op = op
         if isinstance(op, ops.Layer):
             self.weight = nn.Parameter(torch.tensor(op.weights.real))
             self.bias = nn.Parameter(torch.tensor(op.weights.bias))
         elif isinstance(op, ops.Affine):
-            self.register_buffer("scale", torch.tensor(along_channels(op.scale, rank)))
-            self.register_buffer("shift", torch.tensor(along_channels(op.shift, rank)))
+            self.register_buffer("scale", torch.tensor(along_channels(op.scale, len(xs[0]))))
+            self.register_buffer("shift", torch.tensor(along_channels(op.shift, len(xs[0]))))
         elif isinstance(op, ops.Take | ops.Spread):
             self.register_buffer("index", torch.tensor(np.flatnonzero(op.mask)))
+        elif isinstance(op, ops.Crop | ops.Resize):
+            self.axes = nn.Sequential(*(_Taps(op, axis, xs[0][1 + axis]) for axis in (0, 1)))
 
     def forward(self, x: Tensor, *others: Tensor) -> Tensor:
         match op := self.op:
             case ops.Dense() | ops.Conv():
                 return apply_layer(op, x, self.weight, self.bias)
+            case ops.Activation():
+                return _ACTIVATIONS[op.kind](x, *op.settings)
+            case ops.Reshape() | ops.Input() | ops.Output():
+                return x.reshape(-1, *op.target)
+            case ops.Take():
+                return x.index_select(1, self.index)
             case ops.Pool(kind="max"):
                 return F.max_pool2d(x, op.kernel, op.stride, op.padding, ceil_mode=op.ceil_mode)
             case ops.Pool():
@@ -63,24 +72,55 @@ class OpModule(nn.Module):
                 return F.adaptive_max_pool2d(x, op.size)
             case ops.AdaptivePool():
                 return F.adaptive_avg_pool2d(x, op.size)
-            case ops.Activation():
-                return _ACTIVATIONS[op.kind](x, *op.constants)
             case ops.Softmax():
                 return x.log_softmax(1) if op.log else x.softmax(1)
             case ops.Affine():
                 return x * self.scale + self.shift
-            case ops.Reshape():
-                return x.reshape(-1, *op.target)
-            case ops.Take():
-                return x.index_select(1, self.index)
+            case ops.LayerNorm():
+                return F.layer_norm(x.movedim(1, -1), x.shape[1:2], eps=op.eps).movedim(-1, 1)
+            case ops.GroupNorm():
+                groups = x.reshape(x.shape[0], x.shape[1] // op.width, -1)
+                return F.layer_norm(groups, groups.shape[2:], eps=op.eps).reshape(x.shape)
+            case ops.Permute():
+                return x.reshape(-1, *op.split).permute(op.batched_order).reshape(-1, *op.target)
+            case ops.Pad():
+                return F.pad(x, (*op.padding[1], *op.padding[0]), op.mode, op.fill or None)
+            case ops.Crop() | ops.Resize():
+                return self.axes(x)
             case ops.Spread():
                 zeros = x.new_zeros(x.shape[0], len(op.mask), *x.shape[2:])
                 return zeros.index_copy(1, self.index, x)
-            case ops.Add():
-                return x + others[0]
+            case ops.Arithmetic():
+                return op.function(x, *others)
+            case ops.Join():
+                return torch.cat([x, *others], 2 + op.axis)
             case ops.Concat():
                 return torch.cat([x, *others], 1)
-        assert_never(op)
+        raise NotImplementedError(op)
+
+
+class _Taps(nn.Module):
+    """Resamples one axis."""
+
+    low: Tensor
+    high: Tensor
+    share: Tensor
+
+    def __init__(self, op: ops.Resampling, axis: int, length: int) -> None:
+        super().__init__()
+        low, high, share = op.taps(axis, length)
+        self.dim, self.blends = 2 + axis, bool(share.any())
+        self.register_buffer("low", torch.tensor(low))
+        self.register_buffer("high", torch.tensor(high))
+        self.register_buffer("share", torch.tensor(along_channels(share, 2 - axis)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        low = x.index_select(self.dim, self.low)
+        return (
+            low + (x.index_select(self.dim, self.high) - low) * self.share.to(x.dtype)
+            if self.blends
+            else low
+        )
 
 
 def apply_layer(op: ops.Layer, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -95,20 +135,27 @@ def apply_layer(op: ops.Layer, x: Tensor, weight: Tensor, bias: Tensor) -> Tenso
 
 
 class ProgramModule(nn.Module):
-    """Takes what `predict` takes, as a float tensor. `stand_ins` replace the ops of some nodes."""
+    """Takes what `predict` takes, as float tensors. `stand_ins` replace the ops of some nodes."""
 
     def __init__(self, program: Program, stand_ins: Mapping[int, nn.Module] | None = None) -> None:
         super().__init__()
         self.program = program
         stand_ins = stand_ins or {}
         self.nodes = nn.ModuleList(
-            stand_ins.get(index) or OpModule(op, len(program.shapes[index + 1]))
+            stand_ins.get(index) or OpModule(op, *program.sources(index))
             for index, (op, _) in enumerate(program.nodes)
         )
 
-    def forward(self, x: Tensor) -> Tensor:
-        if self.program.signature.layout == "channels_last":
-            x = x.movedim(-1, 1)
-        x = x.reshape(-1, *self.program.shapes[0])
-        x = self.program.run(x, lambda index, xs: self.nodes[index](*xs))
-        return x.reshape(-1, *self.program.output_shape)
+    def forward(self, /, *inputs: Any, **keywords: Any) -> Any:
+        """One tensor, or a tuple if there are several outputs. It ignores arguments that hold no
+        tensor, which were built in when the model was captured."""
+        program, nodes = self.program, list(self.nodes)
+        xs = list(tensors_in([*inputs, *map(keywords.get, program.keywords)]))
+        if tuple(x.shape[1:] for x in xs) != program.input_shapes or len(xs) > 1:
+            program.check_batches([x.shape for x in xs])
+        if program.signature.layout == "channels_last":
+            xs[0] = xs[0].reshape(-1, *program.signature.shape).movedim(-1, 1)
+        xs[0] = xs[0].reshape(-1, *program.shapes[0])
+        ys = program.run(xs, lambda index, values: nodes[index](*values))
+        ys = [y.reshape(-1, *shape) for y, shape in zip(ys, program.output_shapes, strict=True)]
+        return tuple(ys) if len(ys) > 1 else ys[0]

@@ -34,15 +34,15 @@ class Grid(NamedTuple):
         """For the channels of a value: the pixels or map positions they were flattened from."""
         masks: list[Mask] = []
         while value and len(shapes[value]) == 1:
-            op, (source, *_) = nodes[value - 1]
-            if isinstance(op, Reshape) and len(shapes[source]) == 3:
-                shape, positions = cls.whole(shapes[source])
+            op, inputs = nodes[value - 1]
+            if isinstance(op, Reshape) and len(shapes[inputs[0]]) == 3:
+                shape, positions = cls.whole(shapes[inputs[0]])
                 break
             if not isinstance(op, Take | Activation):
                 shape, positions = cls.whole(shapes[value])
                 break
             masks += [op.mask] if isinstance(op, Take) else []
-            value = source
+            (value,) = inputs
         else:
             shape, positions = cls.whole(shapes[value][:1])
         for mask in reversed(masks):

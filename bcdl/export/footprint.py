@@ -1,12 +1,14 @@
 """What an export wrote, and the memory that it takes to run."""
 
+import json
 from collections.abc import Mapping
-from math import prod
+from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from bcdl.errors import require
 from bcdl.graph.program import Program
 from bcdl.graph.weights import Array
 from bcdl.storage import write_atomically
@@ -19,6 +21,34 @@ class Footprint(NamedTuple):
     flash: int
     ram: int
     note: str
+
+
+def require_graph(program: object) -> None:
+    require(
+        isinstance(program, Program),
+        "Only a file that holds a graph can be exported to ONNX, torch or C, and this one holds "
+        "weights alone. Export it with format=safetensors, or put it back in your own model with "
+        "bcdl.load(file).load_into(model) and export that.",
+    )
+
+
+def port_names(program: Program) -> tuple[list[str], list[str]]:
+    """What exports call the inputs, and the outputs."""
+    inputs, outputs = len(program.input_shapes), len(program.output_shapes)
+    return (
+        ["input", *(f"input_{n + 1}" for n in range(1, inputs))],
+        ["logits", *(f"output_{n + 1}" for n in range(1, outputs))],
+    )
+
+
+def metadata(program: Program) -> dict[str, str]:
+    """How to fill the first input and read the first output. Each value is JSON."""
+    described = {
+        "class_names": program.output_names,
+        "feature_names": program.signature.feature_names,
+        "task": program.task and asdict(program.task),
+    }
+    return {key: json.dumps(value) for key, value in described.items()}
 
 
 def narrowest(integers: Array) -> Array:
@@ -40,16 +70,10 @@ def write_for_runtime(program: Program, path: Path, content: bytes) -> Footprint
     parameters = sum(
         op.weights.values.size + op.weights.bias.size for op in program.layers.values()
     )
-    sizes = [prod(shape) for shape in program.shapes]
-    peak = live = sizes[0]
-    for index, (_, inputs) in enumerate(program.nodes):
-        live += sizes[index + 1]
-        peak = max(peak, live)
-        live -= sum(sizes[value] for value in set(inputs) if program.last_reader[value] == index)
     return Footprint(
         write_files(path.parent, {path.name: content}),
         flash=len(content),
-        ram=4 * (parameters + peak),
+        ram=4 * (parameters + program.peak_floats()),
         note="Flash is the file's length. RAM is an estimate: float weights and the activations "
         "of one example. Neither counts the runtime.",
     )

@@ -1,15 +1,22 @@
 """A program as one ONNX file, with integer weights and float arithmetic."""
 
-import json
+from math import prod
 from pathlib import Path
-from typing import Any, assert_never
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from bcdl import __version__
-from bcdl.export.footprint import Footprint, narrowest, write_for_runtime
+from bcdl.export.footprint import (
+    Footprint,
+    metadata,
+    narrowest,
+    port_names,
+    require_graph,
+    write_for_runtime,
+)
 from bcdl.graph import ops
 from bcdl.graph.ops import Shape
 from bcdl.graph.program import Program
@@ -29,40 +36,48 @@ _ACTIVATIONS: dict[ops.ActivationKind, tuple[str, dict[str, Any]]] = {
     "softplus": ("Softplus", {}),
     "mish": ("Mish", {}),
 }
+_ARITHMETIC = {"+": "Add", "-": "Sub", "*": "Mul", "/": "Div"}
 
 
 def write(program: Program, folder: Path) -> Footprint:
     """Writes `model.onnx`, from "input" to "logits", for any batch size."""
+    require_graph(program)
     return write_for_runtime(program, folder / "model.onnx", _model(program).SerializeToString())
 
 
 def _model(program: Program) -> ModelProto:
     signature, graph = program.signature, _Graph()
-    x = "input"
+    inputs, outputs = port_names(program)
+    x, *others = inputs
     if signature.layout == "channels_last":
         rank = len(signature.shape)
         x = graph.node("Transpose", x, perm=[0, rank, *range(1, rank)])
-    x = program.run(
-        graph.reshape(x, program.shapes[0]),
-        lambda index, xs: graph.apply(
-            program.nodes[index].op, program.shapes[program.nodes[index].inputs[0]], *xs
-        ),
-    )
-    graph.reshape(x, program.output_shape)
-    graph.nodes[-1].output[0] = "logits"
-    source, result = (
-        helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", *shape])
-        for name, shape in [("input", signature.shape), ("logits", program.output_shape)]
-    )
+
+    def apply(index: int, xs: list[str]) -> str:
+        op, sources = program.nodes[index]
+        return graph.apply(op, program.shapes[sources[0]] if sources else (), *xs)
+
+    results = program.run([graph.reshape(x, program.shapes[0]), *others], apply)
+    for result, name, shape in zip(results, outputs, program.output_shapes, strict=True):
+        graph.reshape(result, shape)
+        graph.nodes[-1].output[0] = name
+    ports = _declared(inputs, program.input_shapes), _declared(outputs, program.output_shapes)
     model = helper.make_model(
-        helper.make_graph(graph.nodes, "model", [source], [result], graph.constants),
+        helper.make_graph(graph.nodes, "model", *ports, graph.constants),
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,
         producer_name="bcdl",
         producer_version=__version__,
     )
-    helper.set_model_props(model, {"class_names": json.dumps(program.output_names)})
+    helper.set_model_props(model, metadata(program))
     return model
+
+
+def _declared(names: list[str], shapes: tuple[Shape, ...]) -> list[ValueInfoProto]:
+    return [
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", *shape])
+        for name, shape in zip(names, shapes, strict=True)
+    ]
 
 
 class _Graph:
@@ -119,7 +134,17 @@ class _Graph:
             case ops.Affine():
                 x = self.node("Mul", x, self.floats(along_channels(op.scale, len(shape))))
                 return self.node("Add", x, self.floats(along_channels(op.shift, len(shape))))
-            case ops.Reshape():
+            case ops.LayerNorm():
+                return self.standardise(x, 1, op.eps)
+            case ops.GroupNorm():
+                x = self.reshape(x, (shape[0] // op.width, op.width * prod(shape[1:])))
+                return self.reshape(self.standardise(x, 2, op.eps), shape)
+            case ops.Resampling():
+                return self.resample(op, shape, x)
+            case ops.Reshape() | ops.Port():
+                return self.reshape(x, op.target)
+            case ops.Permute():
+                x = self.node("Transpose", self.reshape(x, op.split), perm=op.batched_order)
                 return self.reshape(x, op.target)
             case ops.Take():
                 return self.select(x, shape, np.flatnonzero(op.mask))
@@ -128,11 +153,13 @@ class _Graph:
                 # because onnxruntime misreads its `axes` input next to a Transpose.
                 x = self.node("Pad", x, self.integers([0, 1, *[0] * 2 * len(shape)]))
                 return self.select(x, shape, np.cumsum(op.mask) * op.mask)
-            case ops.Add():
-                return self.node("Add", x, *others)
+            case ops.Arithmetic():
+                return self.node(_ARITHMETIC[op.symbol], x, *others)
+            case ops.Join():
+                return self.node("Concat", x, *others, axis=2 + op.axis)
             case ops.Concat():
                 return self.node("Concat", x, *others, axis=1)
-        assert_never(op)
+        raise NotImplementedError(op)
 
     def parameters(self, weights: Weights) -> tuple[str, str]:
         # onnxruntime folds Cast and Mul into a constant when it loads the file. It keeps
@@ -154,15 +181,35 @@ class _Graph:
     def activate(self, op: ops.Activation, x: str) -> str:
         match op.kind:
             case "clip":
-                return self.node("Clip", x, *map(self.floats, op.constants))
+                return self.node("Clip", x, *map(self.floats, op.settings))
             case "leaky_relu":
-                return self.node("LeakyRelu", x, alpha=float(op.constants[0]))
+                return self.node("LeakyRelu", x, alpha=float(op.settings[0]))
             case "elu":
-                return self.node("Elu", x, alpha=float(op.constants[0]))
+                return self.node("Elu", x, alpha=float(op.settings[0]))
             case "silu":
                 return self.node("Mul", x, self.node("Sigmoid", x))
         kind, attributes = _ACTIVATIONS[op.kind]
         return self.node(kind, x, **attributes)
+
+    def standardise(self, x: str, axis: int, eps: float) -> str:
+        axes = self.integers([axis])
+        x = self.node("Sub", x, self.node("ReduceMean", x, axes))
+        variance = self.node("ReduceMean", self.node("Mul", x, x), axes)
+        return self.node("Div", x, self.node("Sqrt", self.node("Add", variance, self.floats(eps))))
+
+    def resample(self, op: ops.Resampling, shape: Shape, x: str) -> str:
+        """Gathers, because runtimes differ from torch on where Resize puts a tie."""
+        for axis in (0, 1):
+            low, high, share = op.taps(axis, shape[1 + axis])
+            if low.min() < 0:  # position -1 is then the fill
+                margin = self.integers(np.arange(8) == 6 + axis)
+                x = self.node("Pad", x, margin, self.floats(op.fill))
+            whole, x = x, self.gather(x, low, axis=2 + axis)
+            if share.any():
+                rise = self.node("Sub", self.gather(whole, high, axis=2 + axis), x)
+                shares = self.floats(share if axis else share[:, None])
+                x = self.node("Add", x, self.node("Mul", rise, shares))
+        return x
 
     def pool(self, op: ops.Pool, shape: Shape, x: str) -> str:
         # Runtimes differ from torch on ceil_mode, so the last window's overhang becomes padding.

@@ -1,12 +1,14 @@
 """A model as an ordered list of ops. The file, the interpreter and every export read this."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 from typing import Literal, NamedTuple, TypeVar
 
-from bcdl.graph.ops import Layer, Op, Shape, Softmax
+from bcdl.errors import require
+from bcdl.graph import ops
+from bcdl.graph.ops import Layer, Op, Shape, canonical
 from bcdl.graph.weights import Weights
 from bcdl.tasks.task import Task
 
@@ -15,13 +17,6 @@ Value = TypeVar("Value")
 
 # Pixels reach a net as x * PIXEL_SCALE + PIXEL_SHIFT, which maps 0..255 to -1..1.
 PIXEL_SCALE, PIXEL_SHIFT = 2 / 255, -1.0
-
-
-def canonical(shape: Shape) -> Shape:
-    """The shape that ops give to a tensor of this shape: same channels, same order in memory."""
-    if len(shape) < 2:
-        return (prod(shape),)
-    return (shape[0], prod(shape[1:-1]), shape[-1])
 
 
 class Column(NamedTuple):
@@ -79,6 +74,7 @@ class Program:
 
     The last value, reshaped to `output_shape`, is the result. The scaling of pixels is part of
     the nodes, so running a program takes no more than moving the channels to the front.
+    `Input` and `Output` nodes mark any further inputs and results.
     """
 
     signature: Signature
@@ -95,10 +91,21 @@ class Program:
             shapes.append(op.shape(*(shapes[value] for value in inputs)))
         return shapes
 
+    def sources(self, index: int) -> list[Shape]:
+        """The shapes that a node reads."""
+        return [self.shapes[value] for value in self.nodes[index].inputs]
+
+    def ports(self, kind: type[ops.Port]) -> dict[int, Shape]:
+        """The shapes of the further inputs, or outputs, by node."""
+        return {i: op.outside for i, (op, _) in enumerate(self.nodes) if isinstance(op, kind)}
+
     @cached_property
-    def last_reader(self) -> dict[int, int]:
-        """For each value, the node after which its memory is free."""
-        return {value: index for index, node in enumerate(self.nodes) for value in node.inputs}
+    def input_shapes(self) -> tuple[Shape, ...]:
+        return (self.signature.shape, *self.ports(ops.Input).values())
+
+    @cached_property
+    def output_shapes(self) -> tuple[Shape, ...]:
+        return (self.output_shape, *self.ports(ops.Output).values())
 
     @property
     def layers(self) -> dict[int, Layer]:
@@ -112,8 +119,20 @@ class Program:
 
     @property
     def ends_in_softmax(self) -> bool:
-        """Whether the outputs are probabilities already, and no logits."""
-        return self.nodes[-1].op == Softmax(log=False)
+        """Whether the first output is probabilities already, and no logits."""
+        return self._last_step == ops.Softmax(log=False)
+
+    @property
+    def ends_in_sigmoid(self) -> bool:
+        return self._last_step == ops.Activation("sigmoid")
+
+    @property
+    def _last_step(self) -> Op:
+        """The op that computes the first output, which others may then rearrange."""
+        op, inputs = self.nodes[-1]
+        while isinstance(op, ops.Reshape | ops.Permute) and inputs[0]:
+            op, inputs = self.nodes[inputs[0] - 1]
+        return op
 
     def positions(self, index: int) -> int:
         """How often the layer at this node uses each of its weights."""
@@ -131,12 +150,56 @@ class Program:
                 nodes[index] = Node(replace(layer, weights=weights[index]), nodes[index].inputs)
         return replace(self, nodes=tuple(nodes))
 
-    def run(self, x: Value, apply: Callable[[int, list[Value]], Value]) -> Value:
-        """Passes `x` through the nodes. `apply` gets a node's index and its inputs."""
-        values = {0: x}
-        for index, node in enumerate(self.nodes):
-            values[index + 1] = apply(index, [values[value] for value in node.inputs])
-            for value in set(node.inputs):
-                if self.last_reader[value] == index:
-                    del values[value]
-        return values[len(self.nodes)]
+    def check_batches(self, given: Sequence[Shape]) -> None:
+        """Each example may also be flat, or have extra axes of size 1."""
+        count = len(self.input_shapes)
+        require(
+            len(given) == count,
+            f"This model takes {count} input{'s' * (count > 1)}, not {len(given)}. "
+            f"One example has the shapes {', '.join(map(str, self.input_shapes))}.",
+        )
+        for number, (batch, shape) in enumerate(zip(given, self.input_shapes, strict=True), 1):
+            sides = [n for n in batch[1:] if n != 1]
+            require(
+                batch and sides in ([n for n in shape if n != 1], [prod(shape)]),
+                f"This model takes a batch of shape ({', '.join(map(str, ('N', *shape)))})"
+                f"{f' as input {number}' * (count > 1)}, not {tuple(batch)}. "
+                "For a single example, pass x[None].",
+            )
+        sizes = [batch[0] for batch in given]
+        require(min(sizes) == max(sizes), f"The inputs differ in their batch sizes: {sizes}.")
+
+    def run(
+        self, inputs: Sequence[Value], apply: Callable[[int, list[Value]], Value]
+    ) -> list[Value]:
+        """Passes the inputs through the nodes. `apply` gets a node's index and what it reads."""
+        values, further = {0: inputs[0]}, iter(inputs[1:])
+        for index, sources, spent in self._steps:
+            values[index + 1] = apply(index, [values[x] for x in sources] or [next(further)])
+            for value in spent:
+                del values[value]
+        return [values[value] for value in self._results]
+
+    @cached_property
+    def _results(self) -> list[int]:
+        return [len(self.nodes), *(index + 1 for index in self.ports(ops.Output))]
+
+    @cached_property
+    def _steps(self) -> list[tuple[int, tuple[int, ...], set[int]]]:
+        """Each node, the values that it reads, and those that it is the last to need."""
+        last_reader = {x: index for index, (_, xs) in enumerate(self.nodes) for x in xs}
+        last_reader |= dict.fromkeys(self._results, len(self.nodes))
+        return [
+            (index, xs, {x for x in xs if last_reader[x] == index})
+            for index, (_, xs) in enumerate(self.nodes)
+        ]
+
+    def peak_floats(self, scratch: Callable[[int], int] = lambda index: 0) -> int:
+        """The most floats held at once for one example, with each node's `scratch`."""
+        sizes = [prod(shape) for shape in self.shapes]
+        peak = live = sizes[0]
+        for index, _, spent in self._steps:
+            live += sizes[index + 1]
+            peak = max(peak, live + scratch(index))
+            live -= sum(sizes[value] for value in spent)
+        return peak

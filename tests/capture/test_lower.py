@@ -1,66 +1,22 @@
-"""A lowered program computes what torch computes, and what cannot be lowered is named."""
+"""A lowered program computes what torch computes."""
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from modules import Apply, SideBySide, assert_lowers, kinds, norm, prelu
+from programs import listed
 from torch import nn
+from torchvision import transforms
 
 from bcdl.capture.lower import lower
+from bcdl.capture.module import ProgramModule
 from bcdl.errors import BcdlError
 from bcdl.graph import interpreter, ops
 from bcdl.graph.program import Signature
 from bcdl.methods.convert import convert, noisy_layers
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
-
-
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
-class SideBySide(nn.Module):
-    """Many cases in one export, which is what takes the time."""
-
-    def __init__(self, stem, cases):
-        super().__init__()
-        self.stem = stem
-        self.cases = nn.ModuleList(c if isinstance(c, nn.Module) else Apply(c) for c in cases)
-
-    def forward(self, x):
-        x = self.stem(x)
-        return torch.cat([case(x.clone()).flatten(1) for case in self.cases], 1)
-
-
-def norm(kind, channels, **options):
-    layer = kind(channels, **options)
-    for tensor in (*layer.parameters(), layer.running_mean):
-        nn.init.normal_(tensor)
-    layer.running_var.uniform_(0.5, 2)
-    return layer
-
-
-def prelu(channels):
-    layer = nn.PReLU(channels)
-    nn.init.normal_(layer.weight)
-    return layer
-
-
-def assert_lowers(net, *shape):
-    net, x = net.double().eval(), 4 * torch.randn(2, *shape, dtype=torch.float64)
-    program = lower(net, x)
-    actual = interpreter.predict(program, x.numpy())
-    np.testing.assert_allclose(actual, net(x.clone()).detach(), rtol=1e-7, atol=1e-8)
-    return program
-
-
-def kinds(program):
-    return [type(op) for op, _ in program.nodes]
 
 
 def test_2d_layers_and_pools():
@@ -180,35 +136,170 @@ def test_a_shared_layer_keeps_the_name_that_its_posterior_has():
     assert list(noisy_layers(model)) == ["0.0", "2"]
 
 
+def test_arithmetic_that_broadcasts():
+    row, plane = torch.randn(6, dtype=torch.float64), torch.randn(4, 1, 6, dtype=torch.float64)
+    cases = [
+        lambda x: x * x.sigmoid(),
+        lambda x: x.mean((2, 3), keepdim=True).tanh() * x,
+        lambda x: x * x.amax((2, 3))[..., None, None].expand_as(x),
+        lambda x: x - x.mean(1, keepdim=True),
+        lambda x: x.mean(2, keepdim=True) + x.sum(3, keepdim=True),
+        lambda x: x / (x**2 + 1),
+        lambda x: 3 / x.sigmoid(),
+        lambda x: x * row + plane,
+        lambda x: x.mean(3, keepdim=True) * row,
+        lambda x: x.permute(0, 2, 3, 1) * row[:4] + x.relu().permute(0, 2, 3, 1),
+        lambda x: x[..., :5] + x[..., :5].transpose(2, 3),
+        lambda x: (x.view(-1, 2, 2, 5, 6) * x.mean((2, 3)).view(-1, 2, 2, 1, 1)).sum(1),
+        lambda x: x.softmax(-1) + x.log_softmax(2),
+    ]
+    assert_lowers(SideBySide(nn.Conv2d(3, 4, 1), cases), 3, 5, 6)
+
+
+def test_padding_and_upsampling():
+    def resize(**options):
+        return lambda x: F.interpolate(x, **options)
+
+    def in_1d(case):
+        return nn.Sequential(nn.Flatten(2), case if isinstance(case, nn.Module) else Apply(case))
+
+    modes = ("reflect", "replicate", "circular")
+    cases = [
+        *(nn.Conv2d(4, 2, 3, padding=(1, 2), padding_mode=mode) for mode in modes),
+        *(in_1d(nn.Conv1d(4, 2, 3, padding=2, padding_mode=mode)) for mode in modes),
+        *(nn.ReflectionPad2d((4, 0, 1, 2)), nn.ConstantPad2d((1, -2, 0, 3), -0.5)),
+        lambda x: F.max_pool2d(F.pad(x, (0, 1, 1, 0), value=-torch.inf), 2),
+        lambda x: F.pad(x, (0, 0, 0, 0, 1, 2)),
+        lambda x: F.pad(x, (1, 0, 0, 1, 1, 2), value=2.0),
+        *(nn.Upsample(scale_factor=2), nn.UpsamplingBilinear2d((7, 4))),
+        *(nn.PixelShuffle(2), nn.Sequential(nn.ZeroPad2d((0, 0, 1, 0)), nn.PixelUnshuffle(2))),
+        *(resize(size=(13, 4), mode=mode) for mode in ("nearest", "nearest-exact", "bilinear")),
+        *(resize(scale_factor=(0.5, 1.25), mode=mode) for mode in ("nearest", "bilinear")),
+        in_1d(resize(scale_factor=3, mode="linear")),
+        in_1d(resize(size=7, mode="linear", align_corners=True)),
+        in_1d(resize(size=44)),
+    ]
+    assert_lowers(SideBySide(nn.Conv2d(3, 4, 1), cases), 3, 5, 6)
+
+
+def test_norms_slices_and_permutations():
+    def last(module):
+        return nn.Sequential(Apply(lambda x: x.permute(0, 2, 3, 1)), module)
+
+    cases = [
+        *(norm(nn.GroupNorm, 2, num_channels=4), nn.InstanceNorm2d(4)),
+        norm(nn.InstanceNorm2d, 4, affine=True, track_running_stats=True),
+        nn.Sequential(nn.Flatten(2), norm(nn.InstanceNorm1d, 4, affine=True)),
+        *(norm(nn.LayerNorm, shape) for shape in ([4, 5, 6], [5, 6], 6)),
+        *(last(norm(nn.LayerNorm, 4, bias=False)), last(norm(nn.LayerNorm, [5, 6, 4]))),
+        nn.Sequential(nn.Flatten(), nn.LayerNorm(120, elementwise_affine=False)),
+        *(nn.Linear(6, 3), last(nn.Linear(4, 3)), last(nn.Conv2d(5, 2, 3)), nn.ChannelShuffle(2)),
+        lambda x: x[:, 1::2, -4:, 1:5:3],
+        lambda x: x[:, 2] - x[:, :, 0, :5].mean(1)[..., None],
+        lambda x: torch.cat(x.chunk(3, 3)[::-2], 2),
+        lambda x: torch.cat(x.split([1, 3], 1)[::-1], 1),
+        lambda x: torch.cat([x, x[..., :2].relu()], -1),
+        lambda x: torch.stack(x.unbind(1)[1:], 2),
+        lambda x: x.view(-1, 2, 2, 5, 6)[:, :, 1, 2:],
+        lambda x: x.view(-1, 2, 2, 5, 6).transpose(1, 2).contiguous().view(-1, 4, 5, 6),
+    ]
+    assert_lowers(SideBySide(nn.Conv2d(3, 4, 1), cases), 3, 5, 6)
+
+
+def test_zero_padding_folds_into_the_convolution():
+    net = nn.Sequential(nn.ZeroPad2d((0, 1, 2, 0)), nn.Conv2d(2, 3, 3, 2, padding=(0, 1)))
+    assert kinds(assert_lowers(net, 2, 6, 5)) == [ops.Conv]
+
+
 @pytest.mark.parametrize(
-    ("culprit", "message"),
-    [
-        (nn.GroupNorm(2, 4), r"group_norm in module '1\.0' \(GroupNorm\)"),
-        (nn.Upsample(scale_factor=2), r"upsample.* in module '1\.0' \(Upsample\)"),
-        (nn.ConvTranspose2d(4, 4, 2), r"conv.* in module '1\.0' \(ConvTranspose2d\)"),
-        (nn.Conv2d(4, 4, 3, padding=1, padding_mode="reflect"), r"pad.* in module '1\.0'"),
-        (nn.BatchNorm2d(4, track_running_stats=False), "running statistics"),
-        (nn.MaxPool2d(2, dilation=2), "dilated"),
-        (nn.Linear(5, 2), r"linear in module '1\.0'.*extra"),
-        (nn.Softplus(threshold=1), "softplus"),
-        (nn.Softmax(-1), "over the channels"),
-        (Apply(lambda x: x * x.sigmoid()), r"mul in module '1\.0' \(Apply\)"),
-        (Apply(lambda x: x + x.mean((2, 3), keepdim=True)), "equal shapes"),
-        (Apply(lambda x: x + torch.arange(5.0)), "between channels"),
-        (Apply(lambda x: x.clamp(min=torch.arange(5.0))), "clamp"),
-        (Apply(lambda x: x.transpose(2, 3)), "transpose"),
-        (Apply(lambda x: torch.cat([x, x], 2)), "only channels"),
-        (Apply(lambda x: x.view(-1, 25)), "between examples"),
-        (Apply(lambda x: x.mean()), "mean"),
-        (Apply(lambda x: x.max(1).indices), "max"),
-        (Apply(lambda x: F.dropout(x)), "training=self.training"),
-        (Apply(lambda x: x if x.sum() > 0 else -x), "branches on its data"),
-        (Apply(lambda x: (x, x.relu())), "one tensor"),
-        (nn.Conv2d(9, 2, 1), r"cannot run on examples of shape \(3, 5, 5\)"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
+    ("offset", "rows", "folds"), [(101_325, 1, False), (101_325, 0, False), (20, 1, True)]
 )
-def test_what_is_not_supported_is_named(culprit, message):
-    net = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Sequential(culprit))
-    with pytest.raises(BcdlError, match=message):
-        lower(net, torch.randn(1, 3, 5, 5))
+def test_only_a_small_offset_folds_into_the_first_layer(offset, rows, folds):
+    net = nn.Sequential(Apply(lambda x: x - offset), nn.Linear(8, 3))
+    example = rows * (offset + 50 * torch.randn(1, 8))
+    assert kinds(lower(net, example)) == [ops.Affine] * (not folds) + [ops.Dense]
+
+
+def test_a_standardisation_is_one_op_that_lies_on_the_grid():
+    scale, shift = torch.tensor([1.375, 0.109375, 52]), torch.tensor([-810.125, 0.375, 3])
+    net = nn.Sequential(Apply(lambda x: (x + shift / scale) / (1 / scale)), nn.Linear(3, 2))
+    (affine, _), _ = lower(net, torch.randn(1, 3)).nodes
+    assert (affine.scale.tolist(), affine.shift.tolist()) == (scale.tolist(), shift.tolist())
+
+
+class Keywords(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.gate = nn.Conv2d(2, 3, 3), nn.Linear(4, 3)
+
+    def forward(self, image, settings, gain, squash=False):
+        mask = self.conv(image) * (self.gate(settings) * gain[:, None])[..., None, None]
+        summary = mask.mean((2, 3))
+        return {"mask": mask, "rest": (summary.sigmoid() if squash else summary, settings)}
+
+
+@torch.no_grad()
+def test_several_inputs_and_outputs():
+    net, gain, image, settings = (
+        Keywords(),
+        torch.randn(5),
+        torch.randn(5, 2, 4, 6),
+        torch.randn(5, 4),
+    )
+    given = {"settings": settings, "squash": True, "gain": gain, "image": image}
+    program = lower(net, given)
+    assert program.keywords == ("settings", "gain", "image")
+    assert program.input_shapes == ((4,), (), (2, 4, 6))
+    assert program.output_shapes == ((3, 2, 4), (3,), (4,))
+    result, module = net(**given), ProgramModule(program)
+    arrays = interpreter.predict(program, settings.numpy(), gain.numpy(), image.numpy())
+    for outputs in (arrays, module(settings, gain, image), module(**given)):
+        for actual, expected in zip(
+            listed(outputs), (result["mask"], *result["rest"]), strict=True
+        ):
+            np.testing.assert_allclose(actual, expected, atol=1e-5)
+    for wrong, message in [
+        ((settings, gain), "takes 3 inputs, not 2"),
+        ((settings, gain[:2], image), "batch sizes"),
+        ((settings, gain, image.repeat(1, 1, 2, 2)), r"shape \(N, 2, 4, 6\) as input 3"),
+    ]:
+        with pytest.raises(BcdlError, match=message):
+            module(*wrong)
+
+
+def test_the_torch_module_refuses_a_larger_image():
+    module = ProgramModule(lower(nn.Conv2d(1, 2, 3), torch.zeros(1, 1, 4, 4)))
+    assert module(torch.zeros(3, 16)).shape == (3, 2, 2, 2)
+    with pytest.raises(BcdlError, match=r"shape \(N, 1, 4, 4\), not \(1, 1, 8, 8\)"):
+        module(torch.zeros(1, 1, 8, 8))
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "dtype"),
+    [
+        (transforms.Normalize([0.4, 0.5], [0.2, 0.3]), nn.Flatten(), torch.float32),
+        (nn.Identity(), Apply(lambda x: x.view(1, -1)), torch.float32),
+        (nn.Identity(), nn.Flatten(), torch.bfloat16),
+        (nn.Identity(), nn.Flatten(), torch.float16),
+    ],
+    ids=["normalize", "one at a time", "bfloat16", "float16"],
+)
+@torch.no_grad()
+def test_models_as_people_write_them(first, last, dtype):
+    net = nn.Sequential(first, nn.Conv2d(2, 3, 3), last, nn.Linear(12, 2)).to(dtype)
+    x = torch.rand(5, 2, 4, 4)
+    actual = interpreter.predict(lower(net, x[:1].to(dtype)), x.numpy())
+    assert net[1].weight.dtype == dtype
+    np.testing.assert_allclose(actual, torch.cat(list(map(net.float(), x.split(1)))), atol=1e-5)
+
+
+def test_the_last_step_is_seen_through_reshapes():
+    def ending(*last):
+        program = lower(
+            nn.Sequential(nn.Conv2d(1, 2, 1), *last, nn.Flatten()), torch.ones(1, 1, 2, 2)
+        )
+        return program.ends_in_softmax, program.ends_in_sigmoid
+
+    assert ending(nn.Softmax(1)) == (True, False)
+    assert ending(nn.Sigmoid()) == (False, True)
+    assert ending(nn.Sigmoid(), nn.ReLU()) == (False, False)

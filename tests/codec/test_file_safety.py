@@ -113,10 +113,10 @@ PAST_A_LIMIT = {
     "height or width": chain((1, 2048, 1024, 1), RELU),
     "stride": chain((1, 1, 1), ops.Conv(zeros(1, 1, 1, 1), stride=(1, WIDE + 1))),
     "table entries": chain((1, 1, 1), *[ops.AdaptivePool("max", (1, WIDE))] * 2),
-    "weights": chain((1 << 14,), *[ops.Dense(zeros(1 << 14, 1 << 14))] * 2),
+    "weights": chain((1 << 14,), *[ops.Dense(zeros(1 << 14, 1 << 14))] * 5),
     "working memory": chain((1, 1, 1), ops.Conv(zeros(1, 1, 1, 1), padding=((9000, 9000),) * 2)),
     "floats moved": chain((1, 4000, 4000), ops.Pool("max", (2000, 2000), (1, 1))),
-    "multiply-adds": chain((4096, 64, 64), *[ops.Conv(zeros(4096, 4096, 1, 1))] * 5),
+    "multiply-adds": chain((4096, 64, 64), *[ops.Conv(zeros(4096, 4096, 1, 1))] * 9),
 }
 
 

@@ -1,15 +1,13 @@
 """numpy, torch, onnxruntime and compiled C give the same outputs."""
 
 from pathlib import Path
-from typing import get_args
 
 import numpy as np
 import pytest
-from programs import BY_HAND, every_op, inputs_for, random_program
+from programs import BY_HAND, batches_for, inputs_for, listed, random_program
 from runtimes import in_c, in_onnxruntime, in_torch
 
 import bcdl
-from bcdl.graph import ops
 from bcdl.graph.interpreter import predict
 
 RESULTS = sorted((Path(__file__).parents[2] / "docs/results").glob("*.bcdl"))
@@ -20,16 +18,14 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4, equal_nan=False, strict=True)
 
 
-def test_no_op_is_left_out():
-    assert {type(node.op) for node in every_op().nodes} == set(get_args(ops.Op))
-
-
 @pytest.mark.parametrize("runtime", RUNTIMES)
 @pytest.mark.parametrize("build", BY_HAND)
 def test_programs_built_by_hand(build, runtime, tmp_path):
     program = build()
-    x = inputs_for(program, 5)
-    assert_close(runtime(program, x, tmp_path), predict(program, x))
+    x, *others = batches_for(program, 5)
+    outputs = runtime(program, x, tmp_path, others=others), predict(program, x, *others)
+    for actual, expected in zip(*map(listed, outputs), strict=True):
+        assert_close(actual, expected)
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -7,13 +7,21 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from programs import every_op, inputs_for, random_program, residual, small_lenet
+from programs import (
+    batches_for,
+    every_op,
+    listed,
+    random_program,
+    residual,
+    several_ports,
+    small_lenet,
+)
 from torch import nn
 
 from bcdl.capture.lower import lower
 from bcdl.capture.module import ProgramModule
 from bcdl.graph import interpreter, limits
-from bcdl.graph.shrink import is_constant, shrink
+from bcdl.graph.shrink import is_constant, shrink, unused_inputs
 from bcdl.graph.weights import FloatWeights
 from bcdl.methods.convert import convert, freeze, noisy_layers
 from bcdl.training.narrow import live_units
@@ -48,11 +56,20 @@ def with_zeros(program, seed, share):
 
 
 def assert_shrinks(program):
-    x = inputs_for(program, 3).astype(float)
+    xs = [x.astype(float) for x in batches_for(program, 3)]
     small = shrink(program)
     limits.check(small)
-    expected = ProgramModule(program).double()(torch.from_numpy(x)).detach()
-    np.testing.assert_allclose(interpreter.predict(small, x), expected, rtol=1e-9, atol=1e-9)
+    outputs = (
+        interpreter.predict(small, *xs),
+        ProgramModule(program).double()(*map(torch.tensor, xs)),
+    )
+    for actual, expected in zip(*map(listed, outputs), strict=True):
+        np.testing.assert_allclose(actual, expected.detach(), rtol=1e-9, atol=1e-9)
+    noise = [np.where(mask, 7.0, x) for mask, x in zip(unused_inputs(program), xs, strict=True)]
+    for moved, still in zip(
+        listed(interpreter.predict(small, *noise)), listed(outputs[0]), strict=True
+    ):
+        np.testing.assert_allclose(moved, still, rtol=1e-9, atol=1e-9)
     assert small.macs <= program.macs
 
 
@@ -73,7 +90,7 @@ def test_any_graph_keeps_its_outputs_under_random_zeros(seed, share):
     assert_shrinks(with_zeros(random_program(seed), seed, share))
 
 
-@pytest.mark.parametrize("build", [every_op, residual, small_lenet])
+@pytest.mark.parametrize("build", [every_op, residual, small_lenet, several_ports])
 @settings(max_examples=10)
 @given(seeds, shares)
 def test_nets_keep_their_outputs_when_pruned_and_shrunk_twice(build, seed, share):

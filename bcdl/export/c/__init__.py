@@ -9,6 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from bcdl import __version__
 from bcdl.errors import require
 from bcdl.export.c import literals
+from bcdl.export.c.guide import guide
 from bcdl.export.c.schedule import (
     MAKES_ONE_CHANNEL,
     READS_ONE_CHANNEL,
@@ -18,7 +19,7 @@ from bcdl.export.c.schedule import (
     schedule,
 )
 from bcdl.export.c.tables import nbytes, tables
-from bcdl.export.footprint import Footprint, write_files
+from bcdl.export.footprint import Footprint, port_names, require_graph, write_files
 from bcdl.graph.program import Program
 
 _POINTER_BYTES = 4  # on a 32-bit microcontroller
@@ -26,6 +27,7 @@ _POINTER_BYTES = 4  # on a 32-bit microcontroller
 
 def write(program: Program, folder: Path, prefix: str = "model") -> Footprint:
     """Writes `model.c` and `model.h`. Every public name in them starts with `prefix`."""
+    require_graph(program)
     require(
         re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", prefix),
         f"The prefix {prefix!r} cannot start a C name. "
@@ -43,6 +45,11 @@ def write(program: Program, folder: Path, prefix: str = "model") -> Footprint:
     templates.filters.update(real=literals.real, array=literals.array, text=literals.text)
     templates.filters.update(kind=_kind, prod=prod, arguments=lambda s: _arguments(s, buffers))
     templates.tests["by_channel"] = lambda step: isinstance(step.op, MAKES_ONE_CHANNEL)
+    inputs, outputs = port_names(program)
+    read = {buffers[x.number].base for stage in stages for step in stage for x in step.inputs}
+    parameters = [f"const float *{x}" for x in inputs] + [f"float *{y}" for y in outputs]
+    shapes = program.input_shapes[1:] + program.output_shapes[1:]
+    described = guide(program)
     sources = {
         name: templates.get_template(f"{name}.jinja").render(
             version=__version__,
@@ -50,6 +57,10 @@ def write(program: Program, folder: Path, prefix: str = "model") -> Footprint:
             signature=program.signature,
             names=program.output_names,
             output_shape=program.output_shape,
+            further=dict(zip(inputs[1:] + outputs[1:], shapes, strict=True)),
+            parameters=", ".join(parameters),
+            unread=[name for name in inputs if name not in read],
+            guide=described,
             stages=stages,
             tables=arrays,
             arena=arena,
@@ -77,7 +88,7 @@ def _arguments(step: Step, buffers: dict[int, Buffer]) -> str:
     def pointer(value: Value, to_channel: bool) -> str:
         buffer = buffers[value.number]
         terms = [buffer.base, str(buffer.offset)] if buffer.offset else [buffer.base]
-        if to_channel and not buffer.one_channel:
+        if to_channel and not buffer.one_channel and value.shape[0] > 1:
             terms.append(f"c * {value.plane}" if value.plane > 1 else "c")
         return " + ".join(terms)
 

@@ -9,7 +9,7 @@ from bcdl.graph.weights import Array
 
 _MAX_STRING_BYTES = 4095  # the longest literal that C99 promises to compile
 # No quote or backslash, no "?" (trigraphs), and no "*" or "/" (comments).
-_PLAIN = frozenset((string.ascii_letters + string.digits + " _-+.,:()").encode())
+_PLAIN = frozenset((string.ascii_letters + string.digits + " _-+.,:()=<>%#[]'&").encode())
 
 
 def real(value: float) -> str:
@@ -38,5 +38,11 @@ def text(name: str) -> str:
         f"The class name {name[:40]!r} does not fit a C string, which holds at most "
         f"{_MAX_STRING_BYTES} bytes and no NUL. Rename the class, or export to ONNX.",
     )
+    return quoted(name)
+
+
+def quoted(name: str) -> str:
+    """As `text`, but of any length, for a comment."""
+    content = name.encode(errors="surrogatepass")
     # An octal escape ends after three digits; a hexadecimal one would swallow the next letter.
     return '"' + "".join(chr(b) if b in _PLAIN else f"\\{b:03o}" for b in content) + '"'

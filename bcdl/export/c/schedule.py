@@ -9,22 +9,18 @@ from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
+from bcdl.export.footprint import port_names
 from bcdl.graph import ops
 from bcdl.graph.ops import Shape
 from bcdl.graph.program import Program
 
-
-class ChannelsFirst:
-    """Reorders an input that is stored with its channels last."""
-
-
-ELEMENT_WISE = ops.Activation | ops.Affine | ops.Add
-READS_ONE_CHANNEL = ELEMENT_WISE | ops.Pool | ops.AdaptivePool
-MAKES_ONE_CHANNEL = READS_ONE_CHANNEL | ops.Layer | ChannelsFirst
+ELEMENT_WISE = ops.Activation | ops.Affine | ops.Arithmetic
+READS_ONE_CHANNEL = ELEMENT_WISE | ops.Pooling | ops.Resampling | ops.Join
+MAKES_ONE_CHANNEL = READS_ONE_CHANNEL | ops.Layer | ops.Permute
 
 
 class Value(NamedTuple):
-    """`number` is 0 for the input, or else that of its step. A reshape changes only `shape`."""
+    """`number` is that of its step, or 0, -1, ... for inputs. A reshape changes only `shape`."""
 
     number: int
     shape: Shape
@@ -40,7 +36,7 @@ class Value(NamedTuple):
 
 
 class Step(NamedTuple):
-    op: ops.Op | ChannelsFirst
+    op: ops.Op
     inputs: list[Value]
     output: Value
 
@@ -71,39 +67,47 @@ class Schedule(NamedTuple):
 
 
 def schedule(program: Program) -> Schedule:
-    stages = _stages(_steps(program))
-    buffers = _buffers(stages)
+    steps, results = _steps(program)
+    inputs, outputs = port_names(program)
+    callers = dict(zip(results, outputs, strict=True)) | {-n: x for n, x in enumerate(inputs)}
+    stages = _stages(steps, results)
+    buffers = _buffers(stages, callers)
     shared = dict.fromkeys(buffer for buffer in buffers.values() if buffer.base == "arena")
     return Schedule(stages, buffers, _pack(list(shared)))
 
 
-def _steps(program: Program) -> list[Step]:
+def _steps(program: Program) -> tuple[list[Step], list[int]]:
+    """With the numbers of the steps that write the outputs."""
     steps: list[Step] = []
 
-    def add(op: ops.Op | ChannelsFirst, inputs: list[Value], shape: Shape) -> Value:
-        if isinstance(op, ops.Reshape):
+    def add(op: ops.Op, inputs: list[Value], shape: Shape) -> Value:
+        if isinstance(op, ops.Reshape | ops.Port):
             return Value(inputs[0].number, shape)
         steps.append(Step(op, inputs, Value(len(steps) + 1, shape)))
         return steps[-1].output
 
-    x = Value(0, program.shapes[0])
+    inputs = [Value(-number, shape) for number, shape in enumerate(program.input_shapes)]
+    x = inputs[0] = Value(0, program.shapes[0])
     if program.signature.layout == "channels_last":
-        x = add(ChannelsFirst(), [x], x.shape)
-    x = program.run(x, lambda i, xs: add(program.nodes[i].op, xs, program.shapes[i + 1]))
-    if not steps or x.number != len(steps):  # the last step must be the one to write the logits
-        add(ops.Concat(), [x], x.shape)
-    return steps
+        inputs[0] = add(ops.Permute((x.plane, x.shape[0]), (1, 0), x.shape), [x], x.shape)
+    results: list[int] = []
+    for x in program.run(inputs, lambda i, xs: add(program.nodes[i].op, xs, program.shapes[i + 1])):
+        needs_copy = x.number <= 0 or x.number in results
+        results.append((add(ops.Concat(), [x], x.shape) if needs_copy else x).number)
+    return steps, results
 
 
-def _stages(steps: list[Step]) -> list[Stage]:
+def _stages(steps: list[Step], results: list[int]) -> list[Stage]:
     readers = Counter(number for step in steps for number in {x.number for x in step.inputs})
+    readers.update(results)
     stages = [[steps[0]]]
     for step in steps[1:]:
         before = stages[-1][-1]
         if (
             isinstance(before.op, MAKES_ONE_CHANNEL)
             and isinstance(step.op, READS_ONE_CHANNEL)
-            and before.output in step.inputs
+            and {x for x in step.inputs if x.number == before.output.number} == {before.output}
+            and before.output.shape[0] == step.output.shape[0]
             and readers[before.output.number] == 1
         ):
             stages[-1].append(step)
@@ -112,33 +116,36 @@ def _stages(steps: list[Step]) -> list[Stage]:
     return stages
 
 
-def _buffers(stages: list[Stage]) -> dict[int, Buffer]:
+def _buffers(stages: list[Stage], callers: dict[int, str]) -> dict[int, Buffer]:
+    """`callers` names the values that are the caller's own arrays."""
     last_read = {
         x.number: now for now, stage in enumerate(stages) for step in stage for x in step.inputs
     }
-    buffers = {0: Buffer(0, 0, len(stages), "input")}
+    buffers = {number: Buffer(0, 0, len(stages), name) for number, name in callers.items()}
     for now, stage in enumerate(stages):
         plane = None
         for op, _, output in stage[:-1]:
-            if plane is None or not isinstance(op, ELEMENT_WISE):
+            if plane is None or plane.size != output.plane or not isinstance(op, ELEMENT_WISE):
                 plane = Buffer(output.plane, now, now, one_channel=True)
             buffers[output.number] = plane
         output = stage[-1].output
-        if stage is stages[-1]:
-            buffer = Buffer(output.size, now, now, "logits")
-        else:
+        if output.number not in callers:
             buffer = _spent_input(stage, buffers, now) or Buffer(output.size, now, now)
-        buffer.last = last_read.get(output.number, now)
-        buffers[output.number] = buffer
+            buffer.last = last_read.get(output.number, now)
+            buffers[output.number] = buffer
     return buffers
 
 
 def _spent_input(stage: Stage, buffers: dict[int, Buffer], now: int) -> Buffer | None:
     """A buffer that the stage can overwrite: read element by element here, and never again."""
-    reads = [(buffers[x.number], step.op) for step in stage for x in step.inputs]
+    reads = [
+        (buffers[x.number], isinstance(op, ELEMENT_WISE) and x.shape == output.shape)
+        for op, inputs, output in stage
+        for x in inputs
+    ]
     for buffer, _ in reads:
         fits = buffer.size == stage[-1].output.size and not buffer.one_channel
-        in_step = all(isinstance(op, ELEMENT_WISE) for other, op in reads if other is buffer)
+        in_step = all(element_wise for other, element_wise in reads if other is buffer)
         if fits and in_step and buffer.last == now:
             return buffer
     return None

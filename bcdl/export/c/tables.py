@@ -14,16 +14,23 @@ _MAX_GAP = 255
 def tables(step: Step) -> Tables:
     """The arrays that one step reads, by name."""
     match op := step.op:
-        case ops.Dense() | ops.Conv():
+        case ops.Layer():
             matrix = op.weights.values.reshape(len(op.weights.values), -1)
             stored = min({"values": narrowest(matrix.ravel())}, _sparse(matrix), key=nbytes)
             return stored | _floats(step=op.weights.step, bias=op.weights.bias)
-        case ops.Pool() | ops.AdaptivePool():
+        case ops.Pooling():
             _, height, width = step.inputs[0].shape
             return {
                 "rows": narrowest(np.ravel(op.windows(0, height))),
                 "columns": narrowest(np.ravel(op.windows(1, width))),
             }
+        case ops.Resampling():
+            arrays = {}
+            for axis, name in enumerate(("row", "column")):
+                low, _, share = op.taps(axis, step.inputs[0].shape[1 + axis])
+                arrays[f"{name}s"] = narrowest(low)
+                arrays |= _floats(**{f"{name}_shares": share}) if share.any() else {}
+            return arrays
         case ops.Affine():
             return _floats(scale=op.scale, shift=op.shift)
         case ops.Take() | ops.Spread():

@@ -1,0 +1,57 @@
+"""What the header tells its reader about the inputs and outputs."""
+
+from textwrap import wrap
+
+import numpy as np
+
+from bcdl.export.c.literals import quoted
+from bcdl.export.footprint import port_names
+from bcdl.graph.ops import Mask
+from bcdl.graph.program import Program
+from bcdl.graph.shrink import unused_inputs
+from bcdl.tasks.task import Task
+
+_WIDTH = 94  # a line of 100, less the comment's marks
+
+
+def guide(program: Program) -> list[list[str]]:
+    """Paragraphs for comments, each a list of lines."""
+    paragraphs = []
+    unused = unused_inputs(program)
+    if features := program.signature.feature_names:
+        listing = [
+            f"input[{i}]: {quoted(name)}{', pruned away' * bool(pruned)}"
+            for i, (name, pruned) in enumerate(zip(features, unused[0].flat, strict=False))
+        ]
+        paragraphs.append(['Features, in their own units. "column=value" is 1 or 0.', *listing])
+    for name, mask in zip(port_names(program)[0], unused, strict=True):
+        if mask.any():
+            count = f"{mask.sum()} of the {mask.size} floats of {name}"
+            effect = "were pruned away. Any finite value there gives the same outputs"
+            paragraphs.append(wrap(f"{count} {effect}: {_runs(mask)}.", _WIDTH))
+    if task := program.task:
+        place = "class {}" if task.kind == "binary" else "output {}"
+        if np.prod(program.output_shape) == len(task.names) and task.kind != "binary":
+            place = "logits[{}]"
+        listing = [f"{place.format(i)}: {quoted(name)}" for i, name in enumerate(task.names)]
+        paragraphs.append([*wrap(_reading(task, len(program.output_shape)), _WIDTH), *listing])
+    return paragraphs
+
+
+def _reading(task: Task, axes: int) -> str:
+    unit, border = ("probability", 0.5) if task.probabilities else ("logit", 0)
+    how = {
+        "classification": f"Each output is a class's {unit}. The largest is the answer.",
+        "binary": f"The output is the {unit} of class 1, which is the answer above {border}.",
+        "multilabel": f"Each output is a label's {unit}. The label applies above {border}.",
+        "regression": "Each output is a quantity, in the targets' own units.",
+    }[task.kind]
+    if axes > 1 and task.kind != "binary":
+        how += f" They lie along the {'last' if task.last_axis else 'first'} axis."
+    return f"Task: {task.kind}. {how}"
+
+
+def _runs(mask: Mask) -> str:
+    """The positions that are set, as in "0-3, 7"."""
+    edges = np.flatnonzero(np.diff(mask.ravel(), prepend=False, append=False)).reshape(-1, 2)
+    return ", ".join(f"{a}-{b - 1}" if b - a > 1 else str(a) for a, b in edges)

@@ -1,0 +1,106 @@
+"""What every op must say about itself.
+
+Shapes leave out the batch, and are (features,) or (channels, height, width): a 1-D signal has
+height 1. Either way the first axis is called the channels.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from math import prod
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bcdl.graph.weights import Array, Weights
+
+Mask = NDArray[np.bool_]
+Shape = tuple[int, ...]
+Pair = tuple[int, int]
+Option = TypeVar("Option")
+
+
+class Fields(Protocol):
+    """A file being written or read. Each call takes the value to write, or None when reading, and
+    returns the value written or read. Fields of one `name` share their statistics."""
+
+    def flag(self, name: str, value: bool | None) -> bool: ...
+    def natural(self, name: str, value: int | None) -> int: ...
+    def choice(self, name: str, options: Sequence[Option], value: Option | None) -> Option: ...
+    def size(self, value: int | None) -> int: ...
+    def shape(self, value: Shape | None) -> Shape: ...
+    def pair(self, name: str, value: Sequence[int] | None, least: int = 1) -> Pair: ...
+    def floats(self, count: int, values: Iterable[float] | None) -> tuple[float, ...]: ...
+
+    def series(self, name: str, count: int, values: Array | None) -> Array:
+        """Integers, each coded as its difference from the one before."""
+
+    def mask(self, value: Mask | None, count: int | None = None) -> Mask:
+        """Of `count` bits, or else of one for each channel of the op's input."""
+
+    def weights(self, *shape: int) -> Weights:
+        """A placeholder that takes no memory. A layer's numbers come later in the file."""
+
+
+class Cost(NamedTuple):
+    """What an op asks of a reader, beyond three temporary arrays of its output's size."""
+
+    entries: int = 0  # handled one at a time: biases, scales, mask bits, windows
+    scratch: int = 0  # floats held
+    reads: int = 0  # floats that are read over again
+
+
+class Cut(NamedTuple):
+    """An op on fewer channels."""
+
+    op: "Op | None"  # None where nothing is left for it to do
+    made: Mask  # the channels that it still makes: at least those that were wanted
+    read: list[Mask]  # those that it takes of each input
+    needed: list[Mask] | None = None  # of these, the ones that matter, if not all
+
+
+class Op(ABC):
+    """Each method gets one argument for each input: `xs` are shapes, or else batches."""
+
+    arity: ClassVar[int | None]  # how many values it reads; None for any number
+
+    @abstractmethod
+    def shape(self, *xs: Any, **_: Any) -> Shape:
+        """The output's shape. Refuses inputs that do not fit."""
+
+    @classmethod
+    @abstractmethod
+    def stored(cls, fields: Fields, op: Self | None, *xs: Any, **_: Any) -> "Op":
+        """Writes the fields of `op`, or with None reads them."""
+
+    @abstractmethod
+    def apply(self, *xs: Any, **_: Any) -> Array:
+        """The op's meaning, in numpy."""
+
+    @abstractmethod
+    def constants(self, *xs: Any, **_: Any) -> Array:
+        """As `apply`, where NaN stands for any number that depends on the model's input."""
+
+    @abstractmethod
+    def cut(self, wanted: Mask, *xs: Any, **_: Any) -> Cut:
+        """The least that is left of the op if only these of its channels are read."""
+
+    @abstractmethod
+    def cost(self, *xs: Any, **_: Any) -> Cost:
+        """Bounds the time and memory that `apply` takes for one example."""
+
+
+def canonical(shape: Shape) -> Shape:
+    """The shape that ops give to a tensor of this shape: same channels, same order in memory."""
+    if len(shape) < 2:
+        return (prod(shape),)
+    return (shape[0], prod(shape[1:-1]), shape[-1])
+
+
+def nonzero_rows(x: Array) -> Mask:
+    return np.asarray(x.reshape(len(x), -1).any(1))
+
+
+def at_least_one(mask: Mask, among: Mask) -> Mask:
+    """No tensor may be empty, so a branch that is wholly dead keeps one channel."""
+    return mask if mask.any() else among & (among.cumsum() == 1)

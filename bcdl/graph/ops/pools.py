@@ -1,0 +1,127 @@
+"""Maxima and averages over windows of each channel."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from math import prod
+from typing import Literal, NamedTuple, Self, get_args
+
+import numpy as np
+
+from bcdl.errors import require
+from bcdl.graph.ops.base import Cost, Cut, Fields, Mask, Op, Pair, Shape
+from bcdl.graph.weights import Array
+
+PoolKind = Literal["max", "average"]
+
+
+class Window(NamedTuple):
+    """The input positions, along one axis, of one pooled output. An average divides by the
+    product of both axes' `divisor`."""
+
+    start: int
+    stop: int
+    divisor: int
+
+
+@dataclass(frozen=True)
+class Pooling(Op):
+    kind: PoolKind
+    arity = 1
+
+    @abstractmethod
+    def windows(self, axis: int, length: int) -> list[Window]:
+        """Along the height (0) or the width (1)."""
+
+    def apply(self, x: Array) -> Array:
+        for axis in (0, 1):
+            # With the pooled axis outermost, each window is a reduction over whole slabs.
+            x = np.ascontiguousarray(np.moveaxis(x, 2 + axis, 0))
+            pooled = [
+                x[start:stop].max(0) if self.kind == "max" else x[start:stop].sum(0) / divisor
+                for start, stop, divisor in self.windows(axis, len(x))
+            ]
+            x = np.moveaxis(np.stack(pooled), 0, 2 + axis)
+        return x
+
+    constants = apply
+
+    def cut(self, wanted: Mask, x: Shape) -> Cut:
+        return Cut(self, wanted, [wanted])
+
+    def cost(self, x: Shape) -> Cost:
+        _, height, width = self.shape(x)
+        return Cost(height + width, scratch=prod(x) + 2 * x[0] * height * x[2])
+
+
+@dataclass(frozen=True)
+class Pool(Pooling):
+    """As torch's max_pool2d and avg_pool2d."""
+
+    kernel: Pair
+    stride: Pair
+    padding: Pair = (0, 0)
+    ceil_mode: bool = False
+    count_padding: bool = False
+
+    def shape(self, x: Shape) -> Shape:
+        require(len(x) == 3, f"pooling cannot read shape {x}")
+        overlaps = all(2 * p <= k for p, k in zip(self.padding, self.kernel, strict=True))
+        require(overlaps, "pooling pads by more than half its kernel")
+        return (x[0], self._count(0, x[1]), self._count(1, x[2]))
+
+    @classmethod
+    def stored(cls, fields: Fields, op: Self | None, x: Shape) -> Self:
+        return cls(
+            fields.choice("pool", get_args(PoolKind), op and op.kind),
+            fields.pair("window", op and op.kernel),
+            fields.pair("window", op and op.stride),
+            fields.pair("padding", op and op.padding, least=0),
+            fields.flag("pool option", op and op.ceil_mode),
+            fields.flag("pool option", op and op.count_padding),
+        )
+
+    def cost(self, x: Shape) -> Cost:
+        channels, rows, columns = self.shape(x)
+        height, width = map(min, self.kernel, x[1:])
+        return super().cost(x)._replace(reads=channels * rows * (height * x[2] + width * columns))
+
+    def windows(self, axis: int, length: int) -> list[Window]:
+        kernel, stride, padding = self.kernel[axis], self.stride[axis], self.padding[axis]
+        windows = []
+        for index in range(self._count(axis, length)):
+            first = index * stride - padding
+            last = min(first + kernel, length + padding)
+            start, stop = max(first, 0), min(last, length)
+            windows.append(
+                Window(start, stop, last - first if self.count_padding else stop - start)
+            )
+        return windows
+
+    def _count(self, axis: int, length: int) -> int:
+        stride, padding = self.stride[axis], self.padding[axis]
+        room = length + 2 * padding - self.kernel[axis]
+        if not self.ceil_mode:
+            return room // stride + 1
+        # The last window may hang over the edge, but must start inside the input.
+        return min(-(-room // stride), (length + padding - 1) // stride) + 1
+
+
+@dataclass(frozen=True)
+class AdaptivePool(Pooling):
+    """As torch's adaptive pooling, for sizes that do not divide the input's."""
+
+    size: Pair
+
+    def shape(self, x: Shape) -> Shape:
+        require(len(x) == 3, f"pooling cannot read shape {x}")
+        return (x[0], *self.size)
+
+    @classmethod
+    def stored(cls, fields: Fields, op: Self | None, x: Shape) -> Self:
+        kind = fields.choice("pool", get_args(PoolKind), op and op.kind)
+        return cls(kind, fields.pair("window", op and op.size))
+
+    def windows(self, axis: int, length: int) -> list[Window]:
+        size = self.size[axis]
+        edges = [(i * length // size, -(-(i + 1) * length // size)) for i in range(size)]
+        return [Window(start, stop, stop - start) for start, stop in edges]
