@@ -97,7 +97,7 @@ def test_the_guide_runs_and_does_what_it_says(tmp_path, monkeypatch, capsys):
     assert small.macs < (20 * 32 + 32 * 2) / 4
     np.testing.assert_allclose(names["module"](names["x"]).detach(), names["logits"], atol=1e-3)
     assert_near(names["regressor"].predict(x), names["targets"], 0.15)
-    assert "Cannot compress layer_norm in module '1' (LayerNorm)" in capsys.readouterr().out
+    assert "Cannot compress softshrink in module '1' (Softshrink)" in capsys.readouterr().out
 
 
 def test_geometry_survives_training_and_the_file(device):

@@ -159,12 +159,12 @@ def test_an_unsupported_op_is_named_before_training(data, tmp_path):
     Path("mine.py").write_text(
         "from torch import nn\n"
         "def Net():\n"
-        "    return nn.Sequential(nn.Flatten(), nn.Linear(36, 3), nn.LayerNorm(3))\n"
+        "    return nn.Sequential(nn.Flatten(), nn.Linear(36, 3), nn.Softshrink())\n"
     )
     message = refuse(
         "train", "data=npz", f"data.path={data}", "net=custom", "net.source=mine.py:Net"
     )
-    assert "layer_norm" in message.replace("LayerNorm", "layer_norm")
+    assert "softshrink" in message
     assert not (tmp_path / "outputs").exists()
 
 
