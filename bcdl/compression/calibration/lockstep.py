@@ -1,0 +1,118 @@
+"""Runs every batch through the exact model and through its rounded copy, a layer at a time.
+
+Running the model again for each layer would take time quadratic in its depth. Here each batch's
+forward pass is a coroutine that waits just after a layer, so the whole costs one pass, and no
+more memory than the activations that are alive at that point.
+"""
+
+from collections.abc import Callable, Generator, Iterable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from greenlet import greenlet
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from bcdl.capture.calls import Inputs
+from bcdl.compression.calibration.uses import Function, Recogniser, Use
+from bcdl.compression.subject import Key, Runner
+
+_ADDITIONS = (torch.add, Tensor.add, Tensor.add_)
+_UNCHANGING = (F.dropout, Tensor.view, Tensor.size, Tensor.dim)  # in evaluation mode
+
+
+class Stop(NamedTuple):
+    """A layer's call and its output. `added` is what the model is about to add to that, such as
+    a residual stream."""
+
+    use: Use
+    output: Tensor
+    added: Tensor | None = None
+
+
+Stops = dict[int, tuple[Stop, Stop | None]]  # by batch: the rounded model's, and the exact one's
+
+
+class _Stream(TorchFunctionMode):
+    """One batch in one model. Torch takes a mode off its stack while the mode handles a call, so
+    a stream that waits is never seen by the others."""
+
+    def __init__(
+        self, runner: Runner, recognise: Recogniser, inputs: Inputs, pending: set[Key], redo: bool
+    ) -> None:
+        super().__init__()
+        self.recognise, self.pending, self.redo = recognise, pending, redo
+        self.stop: Stop | None = None
+        self._call: Callable[[], Tensor] | None = None
+        self.coroutine = greenlet(partial(self._run, runner, inputs))
+
+    def _run(self, runner: Runner, inputs: Inputs) -> None:
+        with self:
+            runner(inputs)
+        self._wait()
+
+    def __torch_function__(
+        self, function: Function, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if self.stop and function in _ADDITIONS and not kwargs:
+            self.stop = self.stop._replace(added=_other_term(self.stop.output, *args))
+        if function not in _UNCHANGING and function.__name__ != "__get__":
+            self._wait()
+        output = function(*args, **kwargs)
+        use = self.recognise(function, args, kwargs)
+        if use and use.key in self.pending:
+            self.stop, self._call = Stop(use, output), partial(function, *args, **kwargs)
+        return output
+
+    def _wait(self) -> None:
+        if self.stop and self._call and self.coroutine.parent is not None:
+            self.coroutine.parent.switch()
+            if self.redo:  # the weights have been rounded meanwhile
+                self.stop.output.copy_(self._call())
+            self.stop = self._call = None
+
+    def at(self, key: Key) -> Stop | None:
+        return self.stop if self.stop and self.stop.use.key == key else None
+
+
+def _other_term(output: Tensor, *terms: Any) -> Tensor | None:
+    if not all(isinstance(term, Tensor) and term.shape == terms[0].shape for term in terms):
+        return None
+    others = [term for term in terms if term.data_ptr() != output.data_ptr()]
+    fits = len(others) == 1 and others[0].numel() == output.numel()
+    return others[0].reshape(output.shape) if fits else None
+
+
+def layers(
+    rounded: Runner, exact: Runner, batches: Mapping[int, Inputs], keys: Iterable[Key]
+) -> Generator[tuple[Key, Stops]]:
+    """Those of `keys` that the batches reach, in that order. The caller writes each layer's new
+    weights into `rounded`'s memory, and the rounded pass goes on from what those give."""
+    pending = set(keys)
+
+    def streams(runner: Runner) -> dict[int, _Stream]:
+        recognise, redo = Recogniser(runner), runner is rounded
+        return {n: _Stream(runner, recognise, x, pending, redo) for n, x in batches.items()}
+
+    ours, theirs = streams(rounded), streams(exact)
+    every = [*ours.values(), *theirs.values()]
+    try:
+        while pending:
+            for stream in every:
+                waits = stream.stop and stream.stop.use.key in pending
+                if not waits and not stream.coroutine.dead:
+                    stream.coroutine.switch()
+            key = next((stream.stop.use.key for stream in ours.values() if stream.stop), None)
+            if key is None:
+                return
+            stops = {n: (stop, theirs[n].at(key)) for n in ours if (stop := ours[n].at(key))}
+            yield key, stops
+            stops.clear()
+            pending.remove(key)
+    finally:
+        for stream in every:
+            stream.coroutine.throw()  # which unwinds it
+            stream.stop = stream._call = None

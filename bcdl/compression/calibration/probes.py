@@ -1,0 +1,106 @@
+"""How far a model's outputs have moved, and random probes of that divergence's curvature."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import inf
+
+import torch
+from torch import Tensor
+
+from bcdl.capture.calls import Inputs
+from bcdl.compression.calibration.sketch import typical
+from bcdl.compression.subject import Runner
+from bcdl.errors import require
+from bcdl.tasks.losses import Losses
+from bcdl.tasks.task import Task
+
+_SPREAD_ROWS = 256
+_SPREAD_BATCHES = 64
+# An output that is no probability counts as a Gaussian with this share of its own variance. A
+# divergence of 0.01 is then an error of 7% of its spread: about as mild as in a classifier.
+_NOISE = 0.25
+_HEAT, _EVEN = 1.0, 0.0
+
+
+class Probes:
+    """The divergence is the mean KL for each answer of the judged output, plus the same for each
+    other output, taken as a regression. Padded positions do not count."""
+
+    def __init__(self, runner: Runner, batches: Sequence[Inputs], task: Task | None) -> None:
+        self._task = task
+        found: list[list[Tensor]] = []
+        for number in torch.randperm(len(batches), generator=torch.Generator())[:_SPREAD_BATCHES]:
+            found.append(self.rows(runner.outputs(batches[number]), batches[number]))
+            if sum(len(rows[0]) for rows in found) >= _SPREAD_ROWS:
+                break
+        self._losses = [
+            Losses(replace(task, last_axis=True))
+            if task and task.kind != "regression" and not number
+            else Losses(Task("regression"), _NOISE * _variances(parts))
+            for number, parts in enumerate(zip(*found, strict=True))
+        ]
+        self.information = inf  # the divergence of a model that always gives the mean output
+        if len({rows[0].shape[1] for rows in found}) == 1:
+            judged = torch.cat([rows[0][:_SPREAD_ROWS] for rows in found])
+            mean = judged.mean(0).expand_as(judged)
+            self.information = float(self._losses[0].imitation(mean, judged)) or inf
+
+    def rows(self, outputs: Sequence[Tensor], inputs: Inputs) -> list[Tensor]:
+        """Each output with a row for each position that counts."""
+        mask = inputs.get("attention_mask") if isinstance(inputs, dict) else None
+        found = []
+        for number, output in enumerate(outputs):
+            output = torch.atleast_1d(output).float()
+            if isinstance(mask, Tensor) and output.ndim == 3 and output.shape[:2] == mask.shape:
+                output = output if mask.all() else output[mask != 0]
+            task = self._task if self._task and not number else Task(last_axis=output.ndim == 3)
+            found.append(task.rows(output))
+        require(
+            not found[0].isnan().any(),
+            "The model's output is not a number for some calibration inputs. Check that they are "
+            "finite, and prepared as in training.",
+        )
+        return found
+
+    def divergence(self, ours: list[Tensor], theirs: list[Tensor]) -> float:
+        """Of two results of `rows`."""
+        parts = zip(self._losses, ours, theirs, strict=True)
+        return sum(float(losses.imitation(new, old)) for losses, new, old in parts)
+
+    def draw(self, rows: list[Tensor], generator: torch.Generator) -> Tensor:
+        """A random number whose gradient g has E[ggᵀ] = the Hessian of the divergence, times the
+        number of judged rows. That Hessian is the Fisher information, so it needs no labels.
+
+        For logits it is diag(p) - ppᵀ, the covariance of √p·ε - p Σ(√p·ε) for random signs ε.
+        Unlike a sampled label, that reaches every class each time.
+        """
+        total = rows[0].new_zeros(())
+        for losses, part in zip(self._losses, rows, strict=True):
+            signs = torch.empty(part.shape).bernoulli_(generator=generator).mul_(2).sub_(1)
+            noise, answers = signs.to(part.device), part.numel()
+            if losses.task.kind == "regression":
+                noise /= losses.variances**0.5
+            elif losses.task.kind == "classification":
+                part, answers = losses.logits(part), len(part)
+                chances = (part.detach() / _HEAT).softmax(1)
+                noise *= chances.sqrt()
+                noise -= chances.mul_(noise.sum(1, keepdim=True))
+                if _EVEN:
+                    u = noise.square().sum(1, keepdim=True) + 1e-12
+                    noise *= (u.mean() / u) ** (_EVEN / 2)
+            else:
+                part = losses.logits(part)
+                noise *= (part.detach().sigmoid() * (-part.detach()).sigmoid()).sqrt()
+            # A masked class has a logit of -inf, which spoils this sum but not its gradient.
+            total = total + part.flatten() @ noise.flatten() * (len(rows[0]) / answers) ** 0.5
+        return total
+
+
+def _variances(parts: Sequence[Tensor]) -> Tensor:
+    """Of each column, over batches of rows. A constant one goes by its size instead."""
+    if len({part.shape[1] for part in parts}) > 1:  # it is as wide as its text is long
+        parts = [part.reshape(-1, 1) for part in parts]
+    rows = torch.cat(list(parts))
+    variances, squares = rows.var(0, correction=0), rows.square().mean(0)
+    varies = variances > torch.finfo().eps ** 2 * squares
+    return variances.where(varies, squares.maximum(typical(squares))).clamp(min=1e-30)

@@ -1,0 +1,81 @@
+"""A large curvature matrix kept in little memory: its diagonal and its strongest directions."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_RESOLVED = 1e-5  # of the largest eigenvalue; below it float32 holds only noise
+
+
+class Curvature(NamedTuple):
+    """The matrix diag(rest) + factor @ factor.T."""
+
+    rest: Tensor
+    factor: Tensor
+
+    @classmethod
+    def of_diagonal(cls, diagonal: Tensor) -> "Curvature":
+        return cls(diagonal, diagonal.new_zeros(len(diagonal), 0))
+
+    @property
+    def diagonal(self) -> Tensor:
+        return self.rest + self.factor.square().sum(1)
+
+    def dense(self) -> Tensor:
+        return torch.addmm(self.rest.diag(), self.factor, self.factor.T)
+
+    def scaled(self, scale: Tensor | float) -> "Curvature":
+        """Times a number; or for a vector s, diag(√s) @ self @ diag(√s)."""
+        return Curvature(self.rest * scale, (self.factor.T * scale**0.5).T)
+
+    def plus(self, diagonal: Tensor) -> "Curvature":
+        return Curvature(self.rest + diagonal, self.factor)
+
+    def spectrum(self) -> Tensor:
+        """Roughly the eigenvalues, largest first."""
+        values = self.rest.sort(descending=True).values
+        strong = torch.linalg.eigvalsh((self.factor.T @ self.factor).cpu()).flip(0).clamp(min=0)
+        values[: len(strong)] += strong.to(values.device)
+        return values
+
+
+class Sketch:
+    """Sums AᵀA over blocks of rows A, without ever holding the sum M.
+
+    It keeps M's diagonal, and MΩ for a random Ω. Nyström's approximation MΩ (ΩᵀMΩ)⁺ ΩᵀM is then
+    below M in every direction, and equal to it if M's rank is at most Ω's. What it misses goes on
+    the diagonal.
+    """
+
+    def __init__(self, size: int, rank: int, device: torch.device) -> None:
+        self.diagonal = torch.zeros(size, device=device)
+        self.product = torch.zeros(size, min(size, rank), device=device)
+
+    def _directions(self) -> Tensor:
+        size, rank = self.product.shape
+        if size == rank:
+            return torch.eye(size, device=self.product.device)
+        generator = torch.Generator().manual_seed(size)
+        return torch.randn(size, rank, generator=generator).to(self.product.device)
+
+    def add(self, rows: Tensor) -> None:
+        self.diagonal += rows.square().sum(0)
+        self.product.addmm_(rows.T, rows @ self._directions())
+
+    def curvature(self) -> Curvature:
+        # Not every device has eigh, and this matrix is small.
+        core = (self._directions().T @ self.product).cpu().double()
+        scale = core.diagonal().clamp(min=torch.finfo().tiny).rsqrt()
+        values, vectors = torch.linalg.eigh(scale[:, None] * (core + core.T) / 2 * scale)
+        kept = values > _RESOLVED * values[-1:].clamp(min=1)
+        whitening = scale[:, None] * vectors[:, kept] * values[kept].rsqrt()
+        factor = self.product @ whitening.float().to(self.product.device)
+        return Curvature((self.diagonal - factor.square().sum(1)).clamp(min=0), factor)
+
+
+def typical(values: Tensor) -> Tensor:
+    """The median of the positive values along the last axis, which outliers and dead units both
+    leave alone. It is 0 if there are none."""
+    ranked = values.sort(descending=True).values
+    return ranked.gather(-1, (values > 0).sum(-1, keepdim=True) // 2).clamp(min=0)

@@ -1,0 +1,184 @@
+"""Calibration from end to end, judged by decoded files on inputs that it never saw."""
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from bcdl.capture.lower import lower
+from bcdl.codec import file
+from bcdl.compression.calibration import Calibration
+from bcdl.compression.own_module import OwnModule
+from bcdl.compression.subject import Graph
+from bcdl.errors import BcdlError
+from bcdl.graph.fold import fold_affines
+from bcdl.tasks.task import Task
+
+CPU = torch.device("cpu")
+
+
+def mlp(inputs=24, outputs=5):
+    return nn.Sequential(nn.Linear(inputs, 32), nn.ReLU(), nn.Linear(32, outputs))
+
+
+def smooth(*shape):
+    """Inputs whose features are correlated, as real ones are."""
+    return torch.randn(shape).cumsum(-1)
+
+
+def convolutions():
+    return nn.Sequential(
+        *(nn.Conv2d(2, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(inplace=True)),
+        *(nn.Conv2d(8, 8, 3, groups=8), nn.ReLU(), nn.Conv2d(8, 12, 1, groups=2, bias=False)),
+        *(nn.Flatten(), nn.Linear(12 * 16, 4)),
+    ).eval()
+
+
+class Language(nn.Module):
+    """A table tied to the head, attention and an LSTM, whose inputs cannot be seen."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(60, 8), nn.Linear(8, 60, bias=False)
+        self.head.weight = self.table.weight
+        self.block = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+        self.recurrent = nn.LSTM(8, 8, batch_first=True)
+
+    def forward(self, input_ids, attention_mask):
+        x = self.block(self.table(input_ids), src_key_padding_mask=attention_mask == 0)
+        return {"logits": self.head(self.recurrent(x)[0])}
+
+
+def texts(count):
+    for length in torch.randint(4, 9, (count,)).tolist():
+        mask = torch.arange(length) < torch.randint(2, length + 1, (16, 1))
+        yield {"input_ids": torch.randint(60, (16, length)), "attention_mask": mask.long()}
+
+
+class Odd(nn.Module):
+    """One layer is called twice, one never, one for some batches, and one for a second output."""
+
+    def __init__(self):
+        super().__init__()
+        self.twice, self.never, self.sometimes, self.aside = (nn.Linear(12, 12) for _ in range(4))
+
+    def forward(self, x):
+        y = self.twice(self.twice(x).tanh())
+        return self.sometimes(y) if x[0, 0] > 0 else y, 1e-3 * self.aside(x)
+
+
+def decoded(subject):
+    return subject.with_stored(file.decode(subject.encode().content).model)
+
+
+def size(subject):
+    return len(subject.encode().content)
+
+
+CASES = {
+    "forty examples": lambda: (mlp(), [smooth(40, 24)], [smooth(200, 24)], Task()),
+    "fewer rows than inputs": lambda: (mlp(150), [smooth(30, 150)], [smooth(200, 150)], None),
+    "binary": lambda: (mlp(24, 1), [smooth(200, 24)], [smooth(200, 24)], Task("binary")),
+    "convolutions": lambda: (convolutions(), smooth(4, 30, 2, 6, 6), [smooth(99, 2, 6, 6)], Task()),
+    "language": lambda: (Language(), texts(6), list(texts(6)), Task(last_axis=True)),
+    "odd": lambda: (Odd(), smooth(12, 16, 12), smooth(8, 16, 12), Task("regression")),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_default_stays_near_the_model(case, device):
+    model, batches, unseen, task = CASES[case]()
+    before = copy.deepcopy(model.state_dict())
+    calibration = Calibration(OwnModule.of(model), batches, task, device)
+    found = decoded(calibration.faithful())
+    assert 0.3 < calibration.divergence(found, unseen) / calibration.usual_divergence < 2.5
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.fixture(scope="module")
+def graph():
+    torch.manual_seed(0)
+    x = smooth(256, 2, 6, 6)
+    subject = Graph(fold_affines(lower(convolutions(), x)))
+    return Calibration(subject, x.split(64), None, CPU), [smooth(256, 2, 6, 6)]
+
+
+@pytest.mark.parametrize("budget", [450, 900])
+def test_a_file_fills_its_budget(graph, budget):
+    assert 0.95 * budget <= size(graph[0].within_bytes(budget)) <= budget
+
+
+def test_budgets_out_of_reach_give_the_nearest_file(graph):
+    calibration, unseen = graph
+    assert 10 < size(calibration.within_bytes(10)) < 200
+    assert calibration.divergence(calibration.within_bytes(10**6), unseen) < 1e-6
+
+
+def test_an_error_budget_is_kept_and_mostly_used(graph):
+    calibration, unseen = graph
+
+    def loss(subject):
+        return 100 * calibration.divergence(subject, unseen)
+
+    assert 3 < loss(calibration.within(loss, 5)) <= 5
+
+
+def test_it_beats_rounding_to_the_nearest_and_repeats(graph):
+    calibration, unseen = graph
+    price = calibration.price(0.02)
+    found = calibration.rounded(price)
+    assert found.encode().content == calibration.rounded(price).encode().content
+    nearest = {}
+    for key, weights in calibration.subject.weights.items():
+        steps = found.weights[key].step
+        values = np.rint(weights.real / steps.reshape(-1, *[1] * (weights.values.ndim - 1)))
+        nearest[key] = replace(weights, values=values, step=steps)
+    plain = calibration.divergence(calibration.subject.with_weights(nearest), unseen)
+    assert calibration.divergence(found, unseen) < plain / 3
+
+
+@pytest.mark.parametrize("limit", [1, 7])
+def test_values_stay_within_the_limit(limit):
+    calibration = Calibration(OwnModule.of(mlp()), [smooth(256, 24)], None, CPU, limit=limit)
+    found = decoded(calibration.rounded(0))
+    assert {np.abs(weights.values).max() for weights in found.weights.values()} == {limit}
+    assert calibration.divergence(found, [smooth(256, 24)]) < 0.6 / limit**2
+
+
+def test_pruned_weights_stay_pruned():
+    model = mlp()
+    kept = torch.rand(32, 24) < 0.3
+    model[0].weight.data *= kept
+    calibration = Calibration(OwnModule.of(model), [smooth(256, 24)], None, CPU)
+    values = calibration.faithful().weights["0.weight"].values
+    assert not values[~kept.numpy()].any()
+    assert values[kept.numpy()].astype(bool).mean() > 0.5
+
+
+def test_what_calibration_never_reached_survives():
+    model = nn.Sequential(nn.Embedding(200, 16), mlp(16))
+    calibration = Calibration(OwnModule.of(model), [torch.randint(100, (256,))], None, CPU)
+    assert calibration.divergence(calibration.faithful(), [torch.arange(100, 200)]) < 0.2
+    odd = Odd()
+    found = Calibration(OwnModule.of(odd), smooth(8, 16, 12), None, CPU).rounded(1.0)
+    never = torch.from_numpy(found.weights["never.weight"].real)
+    assert (never - odd.never.weight).norm() < 0.1 * never.norm()
+
+
+def test_each_output_is_kept_in_proportion_to_its_spread():
+    model, x = mlp(24, 2), smooth(512, 24)
+    model[2].weight.data[0] *= 1e4
+    found = Calibration(OwnModule.of(model), x[:256].split(32), None, CPU).faithful()
+    exact = model(x[256:]).detach()
+    assert ((decoded(found).runner(CPU)(x[256:]) - exact).std(0) < 0.15 * exact.std(0)).all()
+
+
+@pytest.mark.parametrize(
+    ("batches", "message"), [([], "no inputs"), ([torch.full((8, 24), torch.nan)], "not a number")]
+)
+def test_useless_inputs_are_refused(batches, message):
+    with pytest.raises(BcdlError, match=message):
+        Calibration(OwnModule.of(mlp()), batches, None, CPU)
