@@ -14,7 +14,6 @@ from bcdl.compression.calibration import Calibration
 from bcdl.compression.own_module import OwnModule
 from bcdl.compression.subject import Graph
 from bcdl.errors import BcdlError
-from bcdl.graph.fold import fold
 from bcdl.tasks.task import Task
 
 CPU = torch.device("cpu")
@@ -102,7 +101,7 @@ def test_the_default_stays_near_the_model(case, device):
 def graph():
     torch.manual_seed(0)
     x = smooth(256, 2, 6, 6)
-    subject = Graph(fold(lower(convolutions(), x)))
+    subject = Graph(lower(convolutions(), x))
     return Calibration(subject, x.split(64), None, CPU), [smooth(256, 2, 6, 6)]
 
 
