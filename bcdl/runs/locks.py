@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from bcdl.errors import BcdlError
 from bcdl.runs.terminal import shown
 
@@ -17,6 +15,8 @@ def locked(folder: Path, writer: str, wait: float = 0) -> Iterator[None]:
     if not (folder.is_dir() and os.access(folder, os.W_OK)):  # there is nothing to guard
         yield
         return
+    from filelock import FileLock, Timeout  # slow to import, and `bcdl predict` takes no lock
+
     path = folder / f".{writer}.lock"
     lock = FileLock(path)
     try:

@@ -164,7 +164,7 @@ def test_an_unsupported_op_is_named_before_training(data, tmp_path):
     message = refuse(
         "train", "data=npz", f"data.path={data}", "net=custom", "net.source=mine.py:Net"
     )
-    assert "softshrink" in message
+    assert "Softshrink" in message
     assert not (tmp_path / "outputs").exists()
 
 
