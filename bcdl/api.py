@@ -1,34 +1,39 @@
-"""Compression for a model trained in the user's own loop."""
+"""Compression for a model trained in the user's own loop, or by someone else."""
 
-import copy
 import warnings
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, get_args
 
 import torch
-from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
+from torch import nn
 
+from bcdl.capture.calls import Inputs, judged, map_tensors, tensors_in
 from bcdl.compression import pipeline
-from bcdl.compression.judge import Loss
+from bcdl.compression.goal import Goal, Loss, Metric
+from bcdl.compression.pipeline import Data, in_float32
 from bcdl.compression.settings import Settings, Tuning
-from bcdl.data.examples import Examples
-from bcdl.errors import BcdlError, require
-from bcdl.methods.convert import unwrap
+from bcdl.data.given import as_inputs, spooled
+from bcdl.errors import BcdlError, require, suggest
+from bcdl.methods.convert import freeze
 from bcdl.model import CompressedModel
-from bcdl.training.metrics import outputs
+from bcdl.tasks.task import Kind
 
-Data = tuple[Any, Any] | Dataset[Any] | Iterable[tuple[Tensor, Tensor]]
 _HELD_OUT = 0.2
+_MOST_HELD_OUT = 20_000  # examples; every choice runs through them all
 
 
 def compress(
     model: nn.Module,
-    example_input: Tensor,
+    example_input: Any,
     *,
-    data: Data | None = None,
-    val_data: Data | None = None,
+    data: Any = None,
+    val_data: Any = None,
+    calibration: Any = None,
+    weights_only: bool = False,
+    task: Kind | None = None,
+    metric: Metric | None = None,
     loss: Loss | None = None,
+    class_weights: str | Sequence[float] | Mapping[int, float] | None = None,
     teacher: nn.Module | None = None,
     max_bytes: int | None = None,
     max_error_increase: float | None = None,
@@ -40,80 +45,106 @@ def compress(
 ) -> CompressedModel:
     """Prunes, shrinks, quantises and codes a model, converted or not. The model is left as it is.
 
+    The result's `check` compares it with the model, and a warning says if it is much worse.
+
     Args:
-        example_input: A batch as the model takes it. Only its shape matters.
-        data: Examples to fine-tune on: a pair (inputs, targets), a Dataset or batches. Integer
-            targets are classes, and floats are regressed. They are read into memory.
+        example_input: A batch as the model takes it: a tensor, a tuple, or a dict of keywords.
+        data: Examples to fine-tune on: a pair (inputs, targets), a Dataset or batches.
         val_data: Examples on which everything is chosen, best ones that the model has not been
-            trained on; by default a fifth of `data`.
-        loss: (outputs, targets) -> mean loss; by default cross-entropy or squared error.
+            trained on; by default a fifth of `data` or `calibration`.
+        calibration: Inputs without labels, in place of `data`: one tensor, or batches shaped like
+            the example. Nothing is trained, unless `tune` is given.
+        weights_only: Store the state dict and no graph, for `load_into`. Takes any model.
+        task: classification, binary, multilabel or regression; inferred where that is unambiguous.
+        metric: What choices and `max_error_increase` go by: "error", "balanced_error", or
+            (outputs, targets) -> a number, lower being better.
+        loss: (outputs, targets) -> the mean loss that the model was trained with. With it, or with
+            `class_weights`, tuning fits the targets. Without, it follows the model's own outputs.
+        class_weights: "balanced", or one for each class, in the task's usual loss.
         teacher: The model that `tune.distill` imitates; by default `model` itself.
         max_bytes: Find the most accurate file of at most this length.
         max_error_increase: Find the smallest file within this many percentage points.
         threshold: Prune where the method's score reaches this.
         step: The rounding step, in posterior standard deviations.
         bits: A fixed width for every weight, in place of `step`.
-        tune: Options of fine-tuning, which needs `data`. `Tuning(epochs=0)` turns it off.
+        tune: Options of fine-tuning. `Tuning(epochs=0)` turns it off.
     """
-    example = torch.as_tensor(example_input)
-    parameter = next(model.parameters(), example)
-    device = parameter.device
-    if parameter.dtype == torch.float64:  # a file computes in float32
-        model, example = _in_float32(model, device), example.float()
-    elif example.dtype == torch.float64:  # numpy's default, which few models take
-        example = example.to(parameter.dtype)
-    train, val = (None if d is None else _examples(d, example).to(device) for d in (data, val_data))
-    if train is not None and val is None:
-        train, val = train.hold_out(_HELD_OUT)
-    settings = Settings(threshold, step, bits, max_bytes, max_error_increase, tune or Tuning())
+    require(isinstance(model, nn.Module), f"Pass a torch module, not a {type(model).__name__}.")
+    budgets = max_bytes, max_error_increase
+    settings = Settings(threshold, step, bits, *budgets, weights_only, tune or Tuning())
     distils = settings.tune.distill
     require(teacher is None or distils, "A teacher needs tune=Tuning(distill=...) above 0.")
-    taught = outputs(_in_float32(teacher, device), train) if teacher is not None and train else None
+    require(data is None or calibration is None, "Give data or calibration, not both.")
+    require(loss is None or class_weights is None, "Give loss or class_weights, not both.")
+    for key, value, known in (("task", task, Kind), ("metric", metric, get_args(Metric)[0])):
+        if not (value is None or value in get_args(known) or (key == "metric" and callable(value))):
+            raise BcdlError(f"There is no {key} {value!r}. {suggest(str(value), get_args(known))}")
+    fits_labels = loss is not None or class_weights is not None or distils not in (None, 1)
+    require(
+        not fits_labels or calibration is None or (val_data is not None and tune is None),
+        "calibration has no labels, which loss, class_weights and a tune.distill below 1 need. "
+        "Leave those out, or give data.",
+    )
+    goal = Goal(task, (), metric, loss, class_weights, knows_loss=fits_labels)
+
     # Fine-tuning seeds torch, which must not disturb a training run that goes on afterwards.
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.enable_grad():
+        device = next(model.parameters(), torch.empty(0)).device
+        example = _example(example_input, device, weights_only)
+        frozen = freeze(model, prune=False)
+        outputs = _output_size(in_float32(frozen, device), example)
+        given = {"data": data, "val_data": val_data, "calibration": calibration}
+        sources = {
+            name: spooled(
+                name, each, example, outputs, labelled=name != "calibration", any_shape=weights_only
+            )
+            for name, each in given.items()
+            if each is not None
+        }
+        train, val = sources.get("data") or sources.get("calibration"), sources.get("val_data")
+        if train and val is None:
+            require(len(train) > 1, "One example is too few to hold some out. Give more.")
+            train, val = train.hold_out(min(_HELD_OUT, _MOST_HELD_OUT / len(train)))
+        tunes = data is not None or (calibration is not None and tune is not None)
         outcome = pipeline.run(
-            model, example, settings, train=train, val=val, teacher=taught, loss=loss, seed=seed
+            model,
+            example,
+            settings,
+            Data(train or val, val, tunes) if val else None,
+            goal,
+            frozen=frozen,
+            teacher=None if teacher is None else in_float32(freeze(teacher, prune=False), device),
+            seed=seed,
         )
     for note in outcome.notes:
         warnings.warn(note, stacklevel=2)
     return outcome.best
 
 
-def _in_float32(model: nn.Module, device: torch.device) -> nn.Module:
-    return copy.deepcopy(unwrap(model)).to(device, torch.float32)
-
-
-def _examples(data: Any, example: Tensor) -> Examples:
-    if isinstance(data, Dataset):
-        data = DataLoader(data, batch_size=256, generator=torch.Generator())
-    is_pair = isinstance(data, tuple | list) and len(data) == 2 and hasattr(data[0], "shape")
-    batches = [data] if is_pair else list(data)
-    paired = batches and all(isinstance(b, tuple | list) and len(b) == 2 for b in batches)
-    require(
-        paired, "data must be a pair (inputs, targets), a Dataset of pairs, or batches of them."
-    )
+def _example(given: Any, device: torch.device, weights_only: bool) -> Inputs:
     try:
-        inputs, targets = (
-            torch.cat([torch.as_tensor(part).detach() for part in parts])
-            for parts in zip(*batches, strict=True)
-        )
-    except (TypeError, ValueError, RuntimeError) as error:
+        example = map_tensors(lambda x: x.to(device, copy=True), as_inputs(given))
+    except (TypeError, ValueError) as error:
         raise BcdlError(
-            f"data does not hold batches of numbers: {error}\n"
-            "Give classes as integers from 0, and single examples through a DataLoader."
+            f"example_input must be a tensor, or a tuple or dict of them: {error}"
         ) from error
+    tensors = list(tensors_in(example))
     require(
-        len(inputs) == len(targets), f"data has {len(inputs)} inputs but {len(targets)} targets."
+        tensors and tensors[0].dim() > (not weights_only) and len(tensors[0]),
+        "The example must be a batch: pass x[None].",
     )
-    require(
-        inputs.shape[1:] == example.shape[1:],
-        f"data has examples of shape {tuple(inputs.shape[1:])}, "
-        f"but example_input has {tuple(example.shape[1:])}.",
-    )
-    require(inputs.isfinite().all() and targets.isfinite().all(), "data holds NaN or infinity.")
-    if targets.is_floating_point():
-        return Examples.whole(inputs, targets.float())
-    return Examples.whole(
-        inputs, targets.long().squeeze(1) if targets.dim() == 2 else targets.long()
-    )
+    return example
+
+
+@torch.no_grad()
+def _output_size(model: nn.Module, example: Inputs) -> int:
+    """The numbers that the model gives for one example."""
+    tensors = list(tensors_in(example))
+    try:
+        return max(1, judged(model, map_tensors(torch.clone, example)).numel() // len(tensors[0]))
+    except BcdlError:
+        raise
+    except Exception as error:
+        shapes = " and ".join(str(tuple(x.shape[1:])) for x in tensors)
+        raise BcdlError(f"The model cannot run on examples of shape {shapes}: {error}") from error

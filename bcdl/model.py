@@ -1,21 +1,30 @@
 """A compressed model, as users hold it."""
 
-from math import prod
+import warnings
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from bcdl.codec import file
-from bcdl.errors import FormatError, require
+from bcdl.codec.state import State
+from bcdl.data.columns import matrix
+from bcdl.data.usual import unusual
+from bcdl.errors import BcdlError, FormatError, require
 from bcdl.graph import interpreter
 from bcdl.graph.limits import MAX_FILE_BYTES
+from bcdl.graph.program import Program
 from bcdl.storage import write_atomically
+from bcdl.tasks.check import Check
+from bcdl.tasks.task import Task
 
 if TYPE_CHECKING:
     from torch import nn
+
+Module = TypeVar("Module", bound="nn.Module")
 
 
 class CompressedModel:
@@ -23,12 +32,41 @@ class CompressedModel:
 
     def __init__(self, content: bytes) -> None:
         self.content = content
-        self.program = file.decode(content).model
+        self.stored, self.layer_bytes = file.decode(content)
+        self.check: Check | None = None  # against its model; only `compress` knows that
 
     @property
     def nbytes(self) -> int:
         """The length of the file."""
         return len(self.content)
+
+    @property
+    def weights_only(self) -> bool:
+        return isinstance(self.stored, State)
+
+    @property
+    def program(self) -> Program:
+        if isinstance(self.stored, State):
+            raise BcdlError(
+                "This file holds weights only, so it runs in the model's own class: call "
+                "bcdl.load(FILE).load_into(model), or export it with format=safetensors."
+            )
+        return self.stored
+
+    @property
+    def state(self) -> State:
+        if isinstance(self.stored, Program):
+            raise BcdlError(
+                "This file holds a graph, whose layers are folded and cut down, so they no longer "
+                "fit the model's own class. Use predict, to_torch or another export, or compress "
+                "again with weights_only=True."
+            )
+        return self.stored
+
+    @property
+    def task(self) -> Task | None:
+        """None if the model came with no data, and nobody said."""
+        return self.stored.task
 
     @property
     def macs(self) -> int:
@@ -37,45 +75,80 @@ class CompressedModel:
 
     @property
     def input_shape(self) -> tuple[int, ...]:
-        """The shape of one example."""
+        """The shape of one example, for the first input."""
         return self.program.signature.shape
 
     @property
     def class_names(self) -> tuple[str, ...]:
-        """One name for each output: its number, unless the data set named it."""
-        outputs = prod(self.program.output_shape[:1])
-        return self.program.output_names or tuple(map(str, range(outputs)))
+        """Of the classes, labels or quantities: their numbers, unless the data named them."""
+        task = self.task or Task()
+        if task.names:
+            return task.names
+        return task.named(task.width(self.program.output_shape))
 
-    def predict(self, x: ArrayLike) -> NDArray[np.float32]:
-        """Logits for a batch of examples. Each may also be flat, or have extra axes of size 1."""
-        batch = np.asarray(x, dtype=np.float32)
-        shape = self.input_shape
-        given = [n for n in batch.shape[1:] if n != 1]
+    @property
+    def feature_names(self) -> tuple[str, ...]:
+        """One for each input, if the model was trained on a table."""
+        return self.program.signature.feature_names
+
+    def predict(self, x: Any = None, *more: ArrayLike, **keywords: ArrayLike) -> Any:
+        """What the model gives for a batch: an array, or a tuple if it has several outputs.
+
+        Each example may also be flat, or have extra axes of size 1. A model of a table also takes
+        a mapping of columns, or a DataFrame.
+        """
+        program, signature = self.program, self.program.signature
+        if signature.columns and (isinstance(x, Mapping) or hasattr(x, "columns")):
+            x = matrix(signature.columns, x)
+        elif isinstance(x, Mapping):
+            x, keywords = None, {**x, **keywords}
+        elif keywords and not more and x is not None and "x" in program.keywords:
+            x, keywords = None, {"x": x, **keywords}
+        given = [] if x is None else [x, *more]
+        wanted = program.keywords[len(given) :]
         require(
-            batch.ndim and given in ([n for n in shape if n != 1], [prod(shape)]),
-            f"This model takes a batch of shape ({', '.join(map(str, ('N', *shape)))}), "
-            f"not {batch.shape}. For a single example, pass x[None].",
+            not keywords or keywords.keys() == set(wanted),
+            f"This model takes {', '.join(program.keywords) or 'no keywords'}, "
+            f"and got {', '.join(keywords)}.",
         )
-        return interpreter.predict(self.program, batch.reshape(len(batch), *shape))
+        given += [keywords[key] for key in wanted if keywords]
+        batches = [np.asarray(batch, dtype=np.float32) for batch in given]
+        outputs = interpreter.predict(program, *batches)
+        if warning := unusual(batches[0], signature):
+            warnings.warn(warning, stacklevel=2)
+        return outputs
+
+    def load_into(self, model: Module) -> Module:
+        """Gives `model` every parameter and buffer of a weights-only file, and returns it. If a
+        tensor does not fit, it is named and nothing changes."""
+        from bcdl.capture.state import load_into
+        from bcdl.methods.convert import unwrap
+
+        load_into(self.state, unwrap(model))
+        return model
 
     def save(self, path: str | PathLike[str]) -> None:
         write_atomically(Path(path), self.content)
 
     def to_torch(self) -> "nn.Module":
-        """A module that takes what `predict` takes, as a float tensor."""
+        """A module that takes what `predict` takes, as float tensors."""
         from bcdl.capture.module import ProgramModule
 
         return ProgramModule(self.program).eval()
 
     def __repr__(self) -> str:
+        if isinstance(self.stored, State):
+            return f"CompressedModel({self.nbytes:,} bytes, {len(self.stored.entries)} tensors)"
+        sides = self.stored.input_shapes, self.stored.output_shapes
+        takes, gives = (", ".join(map(str, shapes)) for shapes in sides)
         return (
             f"CompressedModel({self.nbytes:,} bytes, {self.macs:,} multiply-adds, "
-            f"{self.input_shape} -> {self.program.output_shape})"
+            f"{takes} -> {gives})"
         )
 
 
 def load(path: str | PathLike[str]) -> CompressedModel:
-    """Opens a `.bcdl` file. It needs numpy alone, and runs no code from the file."""
+    """Opens a `.bcdl` file. It needs no torch, and runs no code from the file."""
     path = Path(path)
     try:
         if path.stat().st_size > MAX_FILE_BYTES:

@@ -28,7 +28,7 @@ from bcdl.data.examples import Examples
 from bcdl.graph.program import Signature
 from bcdl.methods.convert import convert, noisy_layers
 from bcdl.nets.lenet import LeNet5, LeNet300
-from bcdl.training.loop import fit
+from bcdl.training.elbo import fit
 from bcdl.training.narrow import live_units
 from bcdl.training.recipe import Recipe
 

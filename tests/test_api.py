@@ -22,6 +22,7 @@ from bcdl.nets.resnet import ResNet
 from bcdl.nets.vgg import vgg
 
 pytestmark = [
+    pytest.mark.filterwarnings("ignore:Unchecked"),
     pytest.mark.filterwarnings("ignore:Pruning removed nothing"),
     pytest.mark.filterwarnings("ignore:Using padding='same'"),
 ]

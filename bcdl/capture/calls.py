@@ -29,6 +29,12 @@ def judged(model: Callable[..., Any], inputs: Inputs) -> Tensor:
     return found
 
 
+def floating_outputs(model: Callable[..., Any], inputs: Inputs) -> list[Tensor]:
+    """The judged output, and then the other floating ones."""
+    first, *others = tensors_in(call(model, inputs))
+    return [first, *(tensor for tensor in others if tensor.is_floating_point())]
+
+
 def tensors_in(value: Any) -> Iterator[Tensor]:
     """Those of a tensor, or of tuples, lists and mappings of any depth, in order."""
     if isinstance(value, Tensor):

@@ -1,4 +1,4 @@
-"""`bcdl export`: a `.bcdl` file as ONNX, C or a torch program."""
+"""`bcdl export`: a `.bcdl` file as ONNX, C, a torch program or safetensors."""
 
 from importlib import import_module
 from importlib.util import find_spec
@@ -14,6 +14,7 @@ _FORMATS = {
     "onnx": ("bcdl.export.onnx", ["model.onnx"]),
     "c": ("bcdl.export.c", ["model.c", "model.h"]),
     "torch": ("bcdl.export.pt2", ["model.pt2"]),
+    "safetensors": ("bcdl.export.safetensors", ["model.safetensors"]),
 }
 
 
@@ -25,13 +26,14 @@ def main(config: Config) -> None:
     )
     options = {} if config.prefix == Config.prefix else {"prefix": config.prefix}
     require(config.format == "c" or not options, "prefix names C symbols, so it needs format=c.")
+    content = model.state if config.format == "safetensors" else model.program
     writer, names = _FORMATS[config.format]
     with (
         output_folder(config.out, "export") as folder,
         drafted(folder, f"{config.format}_export") as draft,
     ):
         refuse_to_overwrite(existing(folder, names), config.overwrite)
-        footprint = import_module(writer).write(model.program, draft, **options)
+        footprint = import_module(writer).write(content, draft, **options)
     for path in footprint.files:
         print(f"Wrote {shown(folder / path.name)}")
     sizes = {".bcdl file": model.nbytes, "flash": footprint.flash, "peak RAM": footprint.ram}

@@ -1,28 +1,69 @@
-"""`bcdl predict`: a line for each example, with its name, class and probability."""
+"""`bcdl predict`: a line for each example, with its name and the model's answer."""
+
+import sys
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from bcdl.data.inputs import read_inputs
+from bcdl.data.usual import unusual
 from bcdl.errors import printable, require
+from bcdl.graph import interpreter
+from bcdl.graph.program import Program
+from bcdl.graph.weights import Array
 from bcdl.runs.files import open_model
 from bcdl.runs.schema import Config
 from bcdl.runs.terminal import shortened
+from bcdl.tasks.task import Task
 
 
 def main(config: Config) -> None:
-    model = open_model(config.file)
-    require(config.input, "Name an image, a folder of images or an .npy file, as input=PATH.")
-    classes = model.class_names
-    for names, examples in read_inputs(shortened(str(config.input)), model.program.signature):
-        for name, output in zip(names, model.predict(examples), strict=True):
-            if output.ndim != 1 or len(output) == 1:  # no classifier: a regression, say
-                print(printable(name), *(f"{value:.6g}" for value in output.flat), sep="\t")
-                continue
-            best = int(output.argmax())
-            odds = output if model.program.ends_in_softmax else np.exp(output - output[best])
-            print(
-                printable(name),
-                printable(classes[best]),
-                f"{odds[best] / odds.sum():.4f}",
-                sep="\t",
-            )
+    program = open_model(config.file).program
+    require(config.input, "Name an image, a folder of images, a .csv or an .npy, as input=PATH.")
+    require(
+        len(program.input_shapes) == 1,
+        "This model takes several inputs. Call bcdl.load(FILE).predict(a, b) in Python.",
+    )
+    task, warned = _task_of(program), False
+    batches = read_inputs(shortened(str(config.input)), program.signature, _warn, config.decimal)
+    for names, examples in batches:
+        batch = examples.astype(np.float32)
+        if not warned and (warning := unusual(batch, program.signature)):
+            _warn(warning)
+            warned = True
+        outputs = interpreter.predict(program, batch)
+        first, *others = outputs if isinstance(outputs, tuple) else [outputs]
+        for name, answer, *more in zip(names, _answers(task, first), *others, strict=True):
+            values = (_value(value) for output in more for value in np.ravel(output))
+            print(*map(printable, [name, *answer]), *values, sep="\t")
+
+
+def _task_of(program: Program) -> Task:
+    """A file that names none is taken for a classifier if it gives a vector."""
+    shape = program.output_shape
+    if program.task and len(shape) <= 1:
+        return program.task
+    if len(shape) == 1 and shape[0] > 1:
+        return Task(probabilities=program.ends_in_softmax)
+    return Task("regression")
+
+
+def _answers(task: Task, outputs: Array) -> Iterator[Sequence[str]]:
+    """A class and its probability; each label that applies, with its own; or the values."""
+    if task.kind == "regression":
+        return ([*map(_value, output)] for output in outputs.reshape(len(outputs), -1))
+    names, chances = task.named(task.width(outputs.shape[1:])), np.exp(task.log_chances(outputs))
+    if task.has_classes:
+        return ([names[row.argmax()], f"{row.max():.4f}"] for row in chances)
+    return (
+        [cell for k in np.flatnonzero(row > 0.5) for cell in (names[k], f"{row[k]:.4f}")]
+        for row in chances[..., 1]
+    )
+
+
+def _value(value: float) -> str:
+    return f"{value:.6g}" if abs(value) < 1e5 else f"{value:.8g}"
+
+
+def _warn(message: str) -> None:
+    print(f"Warning: {printable(message)}", file=sys.stderr)

@@ -93,7 +93,7 @@ class Task:
 
 
 def start(line: Line) -> None:
-    if line.command in ("compress", "eval") and not (line.value("run") or line.value("file")):
+    if line.command in ("compress", "eval") and not any(map(line.value, ("run", "file", "init"))):
         # Chosen once: a run that finishes meanwhile must not split the sweep.
         line = replace(line, overrides=[*line.overrides, f"run={shortened(newest_run())}"])
     with compose.hydra_for(line) as hydra:
@@ -157,11 +157,11 @@ def _plan(hydra: Hydra, line: Line) -> tuple[list[Config], int]:
 def _fetch(line: Line, configs: list[Config]) -> None:
     """Downloads happen here, once: a cluster's nodes may have no network."""
     if line.command in ("train", "run") or line.value("data") or line.value("file"):
-        groups = (config.data for config in configs if "root" in config.data)
-        for data in {(group["_target_"], group["root"]): group for group in groups}.values():
-            from bcdl.runs.build import load_dataset
+        fetching = (config for config in configs if "root" in config.data)
+        for config in {(c.data["_target_"], c.data["root"]): c for c in fetching}.values():
+            from bcdl.runs.datasets import load_dataset
 
-            load_dataset(data)
+            load_dataset(config)
 
 
 def _sweep(hydra: Hydra, line: Line, folder: Path, count: int) -> None:

@@ -102,7 +102,7 @@ def _inflated(block: memoryview | bytes, entries: list[Entry]) -> dict[Entry, by
         raise BcdlError("the exact tensors cannot be unpacked") from error
     whole = len(rest) == total and inflater.eof and not inflater.unused_data
     require(whole, "the exact tensors have another length than their shapes")
-    exact = {}
+    exact: dict[Entry, bytes] = {}
     for size, alike in _by_size(entries).items():
         ends = np.cumsum([entry.nbytes for entry in alike])
         numbers, rest = rest[: ends[-1]].reshape(size, -1).T.ravel(), rest[ends[-1] :]

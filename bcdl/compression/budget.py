@@ -5,18 +5,20 @@ from math import exp, log
 
 import numpy as np
 
-from bcdl.codec.file import encode
 from bcdl.compression.plain import last_passing
 from bcdl.compression.quantize import rounded
-from bcdl.graph.program import Program
-from bcdl.graph.shrink import is_constant
+from bcdl.compression.subject import Subject
 
+ROUNDS = 32  # a budget needs this many corrections of the price, however short the run
 _ARRIVAL = 0.6  # the share of the run in which the size glides down to the budget
 _HEADROOM = 0.04  # a size falls by about this share as the rate does, and weights never come back
+_PROPORTIONAL_GAIN = 3  # a size answers a price slowly, so its trend counts for more than its level
+_LARGEST_CORRECTION = 0.5  # of the price's log, in one round
+_MOST_CUTS = 1 << 16  # that trimming tries
 
 
-def coded_size(program: Program, limit: int) -> int:
-    return len(encode(rounded(program, limit=limit)).content)
+def coded_size(subject: Subject, limit: int) -> int:
+    return len(rounded(subject, limit=limit).encode().content)
 
 
 def correction(sizes: list[int], max_bytes: int, rounds: int) -> float:
@@ -29,23 +31,25 @@ def correction(sizes: list[int], max_bytes: int, rounds: int) -> float:
         return log(sizes[number] / max_bytes) - glide
 
     now, before = excess(len(sizes) - 1), excess(max(0, len(sizes) - 2))
-    return exp(min(max(min(1, 32 / rounds) * now + 3 * (now - before), -0.5), 0.5))
+    change = min(1, ROUNDS / rounds) * now + _PROPORTIONAL_GAIN * (now - before)
+    return exp(min(max(change, -_LARGEST_CORRECTION), _LARGEST_CORRECTION))
 
 
-def trimmed(program: Program, max_bytes: int, limit: int) -> Program:
+def trimmed(subject: Subject, max_bytes: int, limit: int) -> Subject:
     """Zeroes as few of the smallest weights as bring the file within the budget, or else as many
     as leave a working net."""
 
-    def without(cut: float) -> Program:
-        weights = {index: layer.weights for index, layer in program.layers.items()}
-        return program.with_weights(
-            {i: replace(w, values=w.values * (np.abs(w.values) >= cut)) for i, w in weights.items()}
+    def without(cut: float) -> Subject:
+        weights = subject.weights.items()
+        return subject.with_weights(
+            {key: replace(w, values=w.values * (np.abs(w.values) >= cut)) for key, w in weights}
         )
 
-    if coded_size(program, limit) <= max_bytes:
-        return program
-    sizes = np.concatenate([np.abs(op.weights.values).ravel() for op in program.layers.values()])
-    cuts = [0.0, *np.unique(sizes[sizes >= 0.5]).tolist()]
-    deepest = last_passing(cuts, lambda cut: not is_constant(rounded(without(cut), limit=limit)))
+    if coded_size(subject, limit) <= max_bytes:
+        return subject
+    sizes = np.concatenate([np.abs(w.values).ravel() for w in subject.weights.values()])
+    nonzero = sizes[sizes >= 0.5]
+    cuts = [0.0, *np.unique(nonzero[:: len(nonzero) // _MOST_CUTS + 1]).tolist()]
+    deepest = last_passing(cuts, lambda cut: not rounded(without(cut), limit=limit).is_constant)
     cuts = [cut for cut in reversed(cuts) if cut <= deepest]
     return without(last_passing(cuts, lambda cut: coded_size(without(cut), limit) <= max_bytes))

@@ -1,99 +1,157 @@
-"""How good a program is on validation data."""
+"""How a compressed subject compares with its model, on validation data."""
 
-from collections.abc import Callable
-from math import prod
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
 
-import torch.nn.functional as F
-from torch import Tensor
+import numpy as np
+import torch
+from torch import Tensor, nn
 
-from bcdl.capture.module import ProgramModule
-from bcdl.data.examples import Examples
-from bcdl.errors import require
-from bcdl.graph.ops import Activation
-from bcdl.graph.program import Program
-from bcdl.training.metrics import outputs
+from bcdl.capture.calls import as_array
+from bcdl.compression.goal import Goal, check_targets
+from bcdl.compression.reference import Reference
+from bcdl.compression.subject import Runner, Subject
+from bcdl.compression.witnesses import witnesses
+from bcdl.compression.yardstick import Yardstick
+from bcdl.data.examples import Source
+from bcdl.errors import BcdlError, require
+from bcdl.tasks.check import losses_by_part
+from bcdl.tasks.scores import Part, Scores, score
+from bcdl.tasks.task import Task
 
-Loss = Callable[[Tensor, Tensor], Tensor]  # (outputs, targets) -> the mean over the batch
-_LEAST_ODDS = 1e-7
+_VOUCHING = 100  # labelled examples that vouch for one `slack` of divergence
+_PART_POINTS = 3  # that one class or output may lose, and twice what the whole may
+# A loss this much higher counts as unharmed: a share of the model's, within these bounds in nats.
+_LOSS_SHARE, _LOSS_FLOOR, _LOSS_CEILING = 0.04, 0.002, 0.02
 
 
-class Quality(NamedTuple):
-    error: float  # percent misclassified; for regression, the loss in percent of the variance
-    loss: float
+@dataclass(frozen=True)
+class Quality:
+    """Where there are no targets, the model's own answers stand in for them."""
+
+    scores: Scores
+    metric: float  # what choices go by: the error in percent, unless the user said otherwise
+    loss: float  # in nats
+    divergence: float  # from the model's outputs, in nats
+    parts: dict[str, Part]
 
 
 class Judge:
-    """Compares programs with the uncompressed one. Integer targets are classes."""
-
-    def __init__(self, dense: Program, val: Examples, loss: Loss | None = None) -> None:
-        self.val = val.as_stored()
-        self.classifies = not val.targets.is_floating_point()
-        last = dense.nodes[-1].op
-        self.gives_probabilities = dense.ends_in_softmax
-        self.output_shape = dense.output_shape
-        self.binary = self.output_shape in ((), (1,))
-        if self.binary and isinstance(last, Activation):
-            self.gives_probabilities = last.kind == "sigmoid"
-        self.loss = loss or (self._cross_entropy if self.classifies else _squared_error)
-        self.check(val)
-        self.baseline = self(dense)
-
-    def check(self, examples: Examples) -> None:
-        """Refuses targets that the model's outputs cannot be compared with."""
-        targets, shape = examples.labels, self.output_shape
-        if self.classifies:
-            classes, positions = (2, ()) if self.binary else (shape[0], shape[1:])
-            lowest, highest = int(targets.min()), int(targets.max())
-            require(
-                targets.shape[1:] == positions and 0 <= lowest <= highest < classes,
-                f"Integer targets are classes from 0 to {classes - 1}, of shape {positions} for "
-                f"each example. These run from {lowest} to {highest}, in shape "
-                f"{tuple(targets.shape[1:])}. For one-hot rows, pass targets.argmax(1).",
-            )
-        elif self.loss is _squared_error:
-            one_hot = (targets * (1 - targets) == 0).all() and targets.sum() == len(targets)
-            require(
-                targets[0].numel() == prod(shape) and not (one_hot and prod(shape) > 1),
-                f"Float targets are regressed, on {prod(shape)} outputs, and these do not fit. "
-                "Give classes as integers, as by targets.argmax(1) or .long(), or pass a loss.",
-            )
+    def __init__(
+        self, model: nn.Module, task: Task, goal: Goal, val: Source, train: Source | None
+    ) -> None:
+        self.goal, self.val = goal, Reference(model, val)
+        self.yardstick = Yardstick.of(task, goal, self.val, train or val)
+        weighted = self.yardstick.losses.weights is not None
+        self.metric = goal.metric or ("balanced_error" if weighted else "error")
+        require(
+            goal.metric != "balanced_error" or task.kind != "regression",
+            "metric=balanced_error averages over classes, and this task has none. Leave it out.",
+        )
+        chosen = None if train is None else witnesses(train, val, task.has_classes)
+        self.witnesses = None if chosen is None else Reference(model, chosen)
+        if train is not None and self.labelled and (labels := train.labels) is not None:
+            outputs = self.val(val.in_order()[0][:1])[0]
+            if outputs.shape[1:] == labels.shape[1:] or labels.dim() <= 2:
+                check_targets(task, outputs.expand(len(labels), *outputs.shape[1:]), labels)
+        self.baseline = self._quality(None)
+        self._known: WeakKeyDictionary[Subject, Quality] = WeakKeyDictionary()
 
     @property
-    def blind_error(self) -> float:
-        """The error of the best constant answer."""
-        labels = self.val.labels.flatten()
-        return 100 * (1 - int(labels.bincount().max()) / len(labels)) if self.classifies else 100
+    def labelled(self) -> bool:
+        return self.yardstick.labelled
 
-    def __call__(self, program: Program) -> Quality:
-        predicted = outputs(ProgramModule(program).to(self.val.device), self.val)
-        targets = self.val.labels
-        loss = self.loss(predicted, targets).item()
-        if self.classifies:
-            wrong = self.logits(predicted).argmax(1) != targets
-            return Quality(100 * int(wrong.sum()) / targets.numel(), loss)
-        return Quality(100 * loss / max(targets.var(0, correction=0).mean().item(), 1e-12), loss)
+    @property
+    def slack(self) -> float:
+        """The rise in loss, in nats, that counts as none."""
+        slack = max(_LOSS_SHARE * abs(self.baseline.loss), _LOSS_FLOOR)
+        return slack if self.goal.knows_loss else min(slack, _LOSS_CEILING)
 
-    def increase(self, program: Program) -> float:
-        """In percentage points."""
-        return round(self(program).error - self.baseline.error, 9)
+    @property
+    def trust(self) -> float:
+        """Labels can vouch for a change in the outputs, in proportion to their number."""
+        return 1 + self.labelled * len(self.val.examples) / _VOUCHING
 
-    def logits(self, predicted: Tensor) -> Tensor:
-        """One for each class, whether the model ends in logits, probabilities or a single unit."""
-        if self.binary:
-            second = predicted.logit(_LEAST_ODDS) if self.gives_probabilities else predicted
-            return F.pad(second.reshape(-1, 1), (1, 0))
-        return (predicted + _LEAST_ODDS).log() if self.gives_probabilities else predicted
+    def __call__(self, subject: Subject) -> Quality:
+        if subject not in self._known:
+            self._known[subject] = self._quality(subject)
+        return self._known[subject]
 
-    def nats(self, predicted: Tensor, targets: Tensor) -> Tensor:
-        """The loss as a negative log-likelihood, the unit in which size has a price. For
-        regression that is a Gaussian's, with the uncompressed model's loss as its variance."""
-        loss = self.loss(predicted, targets)
-        return loss if self.classifies else loss / (2 * max(abs(self.baseline.loss), 1e-12))
+    def increase(self, subject: Subject) -> float:
+        """Of the metric: in percentage points, unless it is the user's own."""
+        rise = round(self(subject).metric - self.baseline.metric, 9)
+        return np.inf if np.isnan(rise) else rise
 
-    def _cross_entropy(self, predicted: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(self.logits(predicted), targets)
+    def points(self, subject: Subject) -> float:
+        """The same in percentage points, whatever the metric. A user's own has no known unit, so
+        its rise counts as a tenth of its percentage."""
+        if not callable(self.goal.metric):
+            return self.increase(subject)
+        return 10 * self.increase(subject) / max(abs(self.baseline.metric), 1e-12)
+
+    def keeps_parts(self, subject: Subject, points: float) -> bool:
+        """Whether no class or output pays for the rest. A user's own metric overrules this."""
+        losses = losses_by_part(self.baseline.parts, self(subject).parts).values()
+        return callable(self.goal.metric) or max(losses, default=0) <= _PART_POINTS + 2 * points
+
+    def _quality(self, subject: Subject | None) -> Quality:
+        """Without a subject, the model's own."""
+        runner = subject.runner(self.val.examples.device) if subject else None
+        quality = self._measure(self.val, runner, self.metric)
+        if self.witnesses is None:
+            return quality
+        more = self._measure(self.witnesses, runner, None)
+        parts = more.parts | quality.parts
+        for name in more.parts.keys() & quality.parts.keys():
+            parts[name] = quality.parts[name].joined(more.parts[name])
+        divergence = max(quality.divergence, more.divergence)
+        return Quality(quality.scores, quality.metric, quality.loss, divergence, parts)
+
+    @torch.no_grad()
+    def _measure(self, reference: Reference, runner: Runner | None, metric: Any) -> Quality:
+        yardstick, examples = self.yardstick, reference.examples
+        task, sums, pairs = yardstick.task, [], []
+
+        def batches() -> Iterator[tuple[Any, Any]]:
+            for positions in examples.in_order():
+                inputs, targets = (runner.view(examples) if runner else examples).batch(positions)
+                original = reference(positions)
+                outputs = runner.outputs(inputs) if runner else original
+                answers = targets if self.labelled else yardstick.losses.answers(original[0])
+                divergence = yardstick.losses.imitation(outputs[0], original[0])
+                divergence += yardstick.of_others(outputs, original)
+                loss = yardstick.fit(outputs[0], answers if targets is None else targets)
+                terms = torch.stack([loss, divergence, *yardstick.drifts(outputs, original)])
+                sums.append(as_array(terms) * (len(positions) / len(examples)))
+                if callable(metric):
+                    pairs.append((outputs[0], original[0] if targets is None else targets))
+                yield as_array(outputs[0]), answers.cpu().numpy()
+
+        scores = score(task, batches())
+        loss, divergence, *drifts = np.sum(sums, 0, dtype=float).tolist()
+        parts = scores.parts | {
+            f"{number} of the model": Part(100 * drift, len(examples), "output")
+            for number, drift in enumerate(drifts, 2)
+        }
+        value = scores.error
+        if callable(metric):
+            value = _own_metric(metric, pairs)
+        elif metric == "balanced_error":
+            value = scores.metrics.balanced_error or 0.0
+        elif self.goal.loss and task.kind == "regression" and examples.labels is not None:
+            variance = max(examples.labels.float().var(0, correction=0).mean().item(), 1e-12)
+            value = 100 * loss * 2 * abs(yardstick.own_loss) / variance
+        return Quality(scores, value, loss, divergence, parts)
 
 
-def _squared_error(predicted: Tensor, targets: Tensor) -> Tensor:
-    return F.mse_loss(predicted, targets.reshape(predicted.shape).to(predicted.dtype))
+def _own_metric(metric: Any, pairs: list[tuple[Tensor, Tensor]]) -> float:
+    """On all examples at once, or where their shapes differ, averaged over the batches."""
+    if len({(outputs.shape[1:], targets.shape[1:]) for outputs, targets in pairs}) == 1:
+        pairs = [(torch.cat([pair[0] for pair in pairs]), torch.cat([pair[1] for pair in pairs]))]
+    values = [metric(*pair) for pair in pairs]
+    try:
+        return float(np.average([*map(float, values)], weights=[len(pair[0]) for pair in pairs]))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise BcdlError(f"metric must return one number, not {values[0]!r}.") from error

@@ -16,6 +16,7 @@ from bcdl.compression.subject import Key, Runner, Slot, Subject
 from bcdl.graph.ops import Origin
 from bcdl.graph.weights import Weights
 
+_LINEAR = ("Linear", "Conv1d", "Conv2d", "Conv3d", "Conv1D")
 _FEW_ROWS = 16  # a layer with no more outputs than this may well be one of several heads
 
 
@@ -62,8 +63,12 @@ class OwnModule(Subject):
             paths = (name.rpartition(".") for name in (entry.names if entry else ()))
             return [*dict.fromkeys((module.get_submodule(path), name) for path, _, name in paths)]
 
-        layers = self.state.layers.items()
-        return Runner(module, {k: Slot(places(w), places(b), t) for k, (w, b, t, _) in layers})
+        slots: dict[Key, Slot] = {}
+        for key, (weight, bias, transposed, _) in self.state.layers.items():
+            owner, name = places(weight)[0]
+            linear = name == "weight" and type(owner).__name__ in _LINEAR
+            slots[key] = Slot(places(weight), places(bias), transposed, linear)
+        return Runner(module, slots)
 
     def origin(self, key: Key) -> Origin:
         name = str(key)

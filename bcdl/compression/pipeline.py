@@ -5,188 +5,235 @@ from dataclasses import dataclass, replace
 from math import inf
 from pathlib import Path
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 
-from bcdl.capture.module import ProgramModule
-from bcdl.codec.file import encode
-from bcdl.compression.judge import Judge, Loss
-from bcdl.compression.plain import Plain, compress_plainly
+from bcdl.capture.calls import Inputs, as_array, tensors_in
+from bcdl.capture.lower import lower
+from bcdl.compression.choice import Candidate, acceptable, choose, last_check, warnings_of
+from bcdl.compression.goal import Goal, task_of
+from bcdl.compression.judge import Judge
+from bcdl.compression.own_module import OwnModule
+from bcdl.compression.plain import Pruned, prune, round_plainly
 from bcdl.compression.prune import Trained
 from bcdl.compression.quantize import Quantizer, largest
+from bcdl.compression.reference import Reference
 from bcdl.compression.settings import Settings
-from bcdl.compression.tune import Tuner
-from bcdl.data.examples import Examples
-from bcdl.errors import BcdlError, require
-from bcdl.graph.program import Program, Signature
-from bcdl.graph.shrink import is_constant
+from bcdl.compression.subject import Graph, Subject
+from bcdl.compression.tune import Tuner, outline_of
+from bcdl.data.examples import Source
+from bcdl.data.usual import measure_usual
+from bcdl.errors import require
+from bcdl.graph.program import Signature
+from bcdl.methods.convert import freeze
+from bcdl.methods.copying import copy_of
 from bcdl.model import CompressedModel
+from bcdl.tasks.check import Check
 from bcdl.tasks.task import Task
-from bcdl.training.metrics import outputs
 
-_USUAL_POINTS = 0.5  # what fine-tuning may add to the validation error when no budget is given
-_NOTABLE_POINTS = 5  # a file that adds more is pointed out
-_RETRIES = 3  # runs of fine-tuning to stay within that
+_USUAL_SAMPLE = 10_000  # examples that the usual range of inputs is measured on
+_RETRIES = 3  # runs of fine-tuning to find an acceptable file without a budget
 _SEARCHES = 5  # runs of fine-tuning to fill an error budget
+_DEARER, _CHEAPER = 3, 5  # factors on the price after a run that passed, and one that failed
 # Fine-tuning's first step is this many posterior standard deviations, within these multiples of
 # the layer's root mean square weight.
 _START_DEVIATIONS, _START_RMS = 3, (0.3, 3)
 
 
 @dataclass(frozen=True)
+class Data:
+    train: Source  # is measured and tuned on
+    val: Source  # chooses, and checks
+    tunes: bool = True
+
+
+@dataclass(frozen=True)
 class Outcome:
     trained: Trained
-    stages: Plain
-    final: Program  # what `best` holds, with each layer's origin
-    plain: CompressedModel
-    tuned: CompressedModel | None
-    best: CompressedModel
-    layer_bytes: list[int]
+    parameters: int  # of the plain net
+    pruned: Pruned
+    step: float | None  # of the plain file
+    candidates: dict[str, Candidate]  # "plain", and if they were made "calibrated" and "tuned"
+    chosen: str
+    check: Check
     notes: list[str]
+
+    @property
+    def best(self) -> CompressedModel:
+        return self.candidates[self.chosen].file
 
 
 def run(
     model: nn.Module,
-    example: Tensor,
+    example: Inputs,
     settings: Settings,
+    data: Data | None = None,
+    goal: Goal | None = None,
     *,
     signature: Signature | None = None,
-    task: Task | None = None,
-    train: Examples | None = None,
-    val: Examples | None = None,
-    teacher: Tensor | None = None,
-    loss: Loss | None = None,
+    frozen: nn.Module | None = None,
+    teacher: nn.Module | None = None,
     seed: int = 0,
     checkpoint: Path | None = None,
 ) -> Outcome:
-    """`val` chooses, `train` is fine-tuned on, and `teacher` holds outputs for `train`."""
+    """`example` is in float32, on the device to work on. `signature` says how it is stored.
+    `frozen` is a copy of the model with its posterior means, if the caller has made one."""
     require(
-        val is not None or settings.max_error_increase is None,
-        "max_error_increase is measured on validation data. Pass data too.",
+        data is not None or settings.max_error_increase is None,
+        "max_error_increase is measured on validation data. Pass data or calibration too.",
     )
-    trained = Trained.of(model, example, signature)
-    trained = replace(trained, dense=replace(trained.dense, task=task))
-    judge = None if val is None else Judge(trained.dense, val, loss)
-    if judge and train:
-        judge.check(train)
-    stages = compress_plainly(trained, settings, judge, train)
-    candidates = [stages.quantised]
-    if train is not None and judge and settings.tune.epochs:
-        if settings.tune.distill and teacher is None:
-            teacher = outputs(ProgramModule(trained.dense).to(train.device), train.as_stored())
-        taught = teacher.to(train.device) if settings.tune.distill and teacher is not None else None
-        # Fine-tuning meets an error budget itself, and starts best from a net that lost nothing.
-        lossless = replace(settings, max_error_increase=None, max_bytes=None)
-        whole = stages
-        if settings.max_error_increase is not None:
-            whole = compress_plainly(trained, lossless, judge, train)
-        start, limit = _start(whole.quantizer, settings), largest(settings.bits)
-        tuner = Tuner(start, settings.tune, train, judge, taught, limit, seed, not settings.step)
-        candidates.append(_tune(tuner, settings, checkpoint))
+    goal, frozen = goal or Goal(), freeze(model, prune=False) if frozen is None else frozen
+    original = in_float32(frozen, next(tensors_in(example)).device)
+    dense = (
+        OwnModule.of(frozen)
+        if settings.weights_only
+        else _graph(original, example, signature, data)
+    )
+    train = data.train if data else None
+    task = task_of(original, dense, example, train, goal)
+    trained = Trained.of(model, dense.with_task(task))
+    judge = None
+    if data:
+        stand_in = task or Task("regression", last_axis=settings.weights_only)
+        judge = Judge(
+            original, stand_in, goal, data.val, None if data.train is data.val else data.train
+        )
 
-    encoded = [encode(program) for program in candidates]
-    files = [CompressedModel(content) for content, _ in encoded]
-    choice = _choose(files, settings, judge)
-    tuned = files[1] if len(files) > 1 else None
-    notes = list(_notes(trained, stages, files, choice, judge, settings))
-    layer_bytes = encoded[choice].layer_bytes
-    return Outcome(
-        trained, stages, candidates[choice], files[0], tuned, files[choice], layer_bytes, notes
-    )
+    pruned = prune(trained, settings, judge, train)
+    step, plain = round_plainly(pruned.quantizer, settings, judge)
+    candidates = {"plain": Candidate.of(plain)}
+    if data and judge and data.tunes and settings.tune.epochs:
+        whole = pruned
+        if settings.max_error_increase is not None:
+            # Tuning meets an error budget itself, and starts best from a net that lost nothing.
+            whole = prune(trained, replace(settings, max_error_increase=None), judge, data.train)
+        tuner = _tuner(whole.quantizer, settings, judge, data.train, teacher, seed)
+        best = min(judge.points(candidate.decoded) for candidate in candidates.values())
+        candidates["tuned"] = Candidate.of(_tune(tuner, judge, settings, best, checkpoint))
+
+    chosen = choose(candidates, settings, judge)
+    check = last_check(candidates[chosen].decoded, judge, settings.max_error_increase)
+    notes = [
+        *_notes(trained, pruned, candidates, chosen, judge, settings),
+        *warnings_of(check, settings),
+    ]
+    candidates[chosen].file.check = check
+    parameters = sum(parameter.numel() for parameter in frozen.parameters())
+    return Outcome(trained, parameters, pruned, step, candidates, chosen, check, notes)
+
+
+def in_float32(frozen: nn.Module, device: torch.device) -> nn.Module:
+    """The model itself, if it is so already."""
+    tensors = [t for t in (*frozen.parameters(), *frozen.buffers()) if t.is_floating_point()]
+    if all(tensor.dtype == torch.float32 and tensor.device == device for tensor in tensors):
+        return frozen
+    return copy_of(frozen).float().to(device)
+
+
+def _graph(
+    model: nn.Module, example: Inputs, signature: Signature | None, data: Data | None
+) -> Subject:
+    program = lower(model, example, signature)
+    if data:
+        batches = data.train.as_stored().at_most(_USUAL_SAMPLE).batches()
+        usual = measure_usual(as_array(next(tensors_in(x))) for x, _ in batches)
+        program = replace(program, signature=replace(program.signature, usual=usual))
+    return Graph(program)
 
 
 def _notes(
     trained: Trained,
-    stages: Plain,
-    files: list[CompressedModel],
-    choice: int,
+    pruned: Pruned,
+    candidates: dict[str, Candidate],
+    chosen: str,
     judge: Judge | None,
     settings: Settings,
 ) -> Iterator[str]:
-    threshold = inf if stages.threshold is None else stages.threshold
+    threshold = inf if pruned.threshold is None else pruned.threshold
     if trained.scores and all((scores < threshold).all() for scores in trained.scores.values()):
         yield (
             "Pruning removed nothing: no group was noisy enough. Train for longer, or with a "
             "higher rate for the log-variances (the keys train.epochs and train.variance_lr)."
         )
-    if judge is None:
-        return
-    if judge.baseline.error >= judge.blind_error:
-        yield (
-            "Even uncompressed, the model does no better than a constant answer. Train it more, "
-            "on more data, or with less weight on the KL (train.kl_weight)."
-        )
-        return
-    added = [judge.increase(file.program) for file in files]
-    if len(files) > 1 and not choice:
-        change = "a lower" if added[1] > added[0] else "a higher"
+    if judge and "tuned" in candidates and chosen != "tuned":
+        tuned, kept = candidates["tuned"], candidates[chosen]
         steered = settings.max_bytes or settings.max_error_increase is not None
+        change = "a lower" if tuned.file.nbytes < kept.file.nbytes else "a higher"
         yield (
-            f"The plain file is kept. The fine-tuned one took {files[1].nbytes:,} bytes and added "
-            f"{added[1]:z.2f} points of validation error, against {files[0].nbytes:,} and "
-            f"{added[0]:z.2f}. Try more tune.epochs"
+            f"The {chosen} file is kept. The fine-tuned one took {tuned.file.nbytes:,} bytes and "
+            f"added {judge.increase(tuned.decoded):z.2f} points of validation error, against "
+            f"{kept.file.nbytes:,} and {judge.increase(kept.decoded):z.2f}. Try more tune.epochs"
             + ("." if steered else f", or {change} tune.rate_weight.")
         )
-    if added[choice] > _NOTABLE_POINTS:
-        yield (
-            f"The file adds {added[choice]:.1f} points of validation error to the model's "
-            f"{judge.baseline.error:.1f}%. Allow it more bytes, or more tune.epochs."
-        )
 
 
-def _start(quantizer: Quantizer, settings: Settings) -> Program:
+def _tuner(
+    quantizer: Quantizer,
+    settings: Settings,
+    judge: Judge,
+    train: Source,
+    teacher: nn.Module | None,
+    seed: int,
+) -> Tuner:
+    distill = settings.tune.distill
+    if distill is None:
+        distill = float(not judge.goal.knows_loss)
+    require(
+        distill == 1 or train.batch(slice(0, 1))[1] is not None,
+        "Without labels, tuning can only follow the model. Leave tune.distill out, or give data.",
+    )
+    model = Reference(judge.val.model, train)
+    return Tuner(
+        start=_start(quantizer, settings),
+        outline=outline_of(quantizer.subject),
+        options=settings.tune,
+        train=train,
+        yardstick=judge.yardstick,
+        model=model,
+        teacher=model if teacher is None else Reference(teacher, train),
+        distill=distill,
+        limit=largest(settings.bits),
+        seed=seed,
+        learns_steps=not settings.step,
+    )
+
+
+def _start(quantizer: Quantizer, settings: Settings) -> Subject:
     if settings.bits is not None:
         return quantizer.scaled(quantizer.width_steps(settings.bits))
     if settings.step is not None:
         return quantizer.scaled(quantizer.deviation_steps(settings.step))
     low, high = _START_RMS
     steps = {
-        index: min(max(step, low * quantizer.rms[index]), high * quantizer.rms[index])
-        for index, step in quantizer.deviation_steps(_START_DEVIATIONS).items()
+        key: min(max(step, low * quantizer.rms[key]), high * quantizer.rms[key])
+        for key, step in quantizer.deviation_steps(_START_DEVIATIONS).items()
     }
     return quantizer.scaled(steps)
 
 
-def _tune(tuner: Tuner, settings: Settings, checkpoint: Path | None) -> Program:
-    price = settings.tune.rate_weight
+def _tune(
+    tuner: Tuner, judge: Judge, settings: Settings, best: float, checkpoint: Path | None
+) -> Subject:
+    """`best` is the fewest points that an untuned file adds."""
+    price, allowed = settings.tune.rate_weight, settings.max_error_increase
     if settings.max_bytes:
         return tuner.run(price, settings.max_bytes, checkpoint)
 
-    searching = settings.max_error_increase is not None
-    allowed = _USUAL_POINTS if settings.max_error_increase is None else settings.max_error_increase
-    passed: dict[float, Program] = {}
-    failed: dict[float, Program] = {}
-    for _ in range(_SEARCHES if searching else _RETRIES):
-        program = tuner.run(price, None, checkpoint)
-        fits = not is_constant(program) and tuner.judge.increase(program) <= allowed
-        (passed if fits else failed)[price] = program
-        if fits and not searching:
+    def passes(subject: Subject) -> bool:
+        if allowed is None:
+            return acceptable(subject, judge, best)
+        return judge.increase(subject) <= allowed and judge.keeps_parts(subject, allowed)
+
+    passed: dict[float, Subject] = {}
+    failed: dict[float, Subject] = {}
+    for _ in range(_RETRIES if allowed is None else _SEARCHES):
+        subject = tuner.run(price, None, checkpoint)
+        fits = not subject.is_constant and passes(subject)
+        (passed if fits else failed)[price] = subject
+        if fits and allowed is None:
             break
         if passed and failed:
             price = (max(passed) * min(failed)) ** 0.5
         else:
-            price = price * 3 if fits else price / 5
+            price = price * _DEARER if fits else price / _CHEAPER
     return passed[max(passed)] if passed else failed[min(failed)]
-
-
-def _choose(files: list[CompressedModel], settings: Settings, judge: Judge | None) -> int:
-    """The most accurate file within a size budget, or else the smallest within the error's."""
-    increases = [judge.increase(file.program) if judge else 0.0 for file in files]
-    usable = [i for i, file in enumerate(files) if not is_constant(file.program)]
-    if max_bytes := settings.max_bytes:
-        smallest = min(files[i].nbytes for i in usable)
-        usable = [i for i in usable if files[i].nbytes <= max_bytes]
-        require(
-            usable,
-            f"No working model fits in max_bytes={max_bytes}. The nearest was {smallest} bytes.",
-        )
-    nearest = min(usable, key=increases.__getitem__)
-    allowed = settings.max_error_increase
-    if allowed is not None and increases[nearest] > allowed:
-        raise BcdlError(
-            f"No model stays within max_error_increase={allowed}. The nearest added "
-            f"{increases[nearest]:.2f} points, at {files[nearest].nbytes} bytes."
-        )
-    if max_bytes:
-        return nearest
-    allowed = max(_USUAL_POINTS, increases[nearest]) if allowed is None else allowed
-    return min((i for i in usable if increases[i] <= allowed), key=lambda i: files[i].nbytes)

@@ -6,48 +6,29 @@ from math import inf
 
 import numpy as np
 
-from bcdl.codec.file import encode
 from bcdl.compression.judge import Judge
-from bcdl.compression.prune import Trained, name_of
+from bcdl.compression.prune import Trained
 from bcdl.compression.quantize import Quantizer
 from bcdl.compression.settings import Settings
-from bcdl.data.examples import Examples
-from bcdl.errors import require
-from bcdl.graph.program import Program
-from bcdl.graph.shrink import is_constant, shrink
+from bcdl.compression.subject import Subject
+from bcdl.data.examples import Source
+from bcdl.errors import BcdlError, require
 
 # Steps in posterior standard deviations, from fine to coarse.
 FACTORS = (2 ** np.arange(-6, 8, 0.125)).tolist()
 _BLIND_FACTOR = 0.25  # without data to choose on
-# Without a budget, the error may rise by this many points. The loss may rise by this share, or
-# this much: it moves smoothly, so it keeps luck on the validation set from choosing.
-_POINTS, _LOSS_SHARE, _LOSS_FLOOR = 0.1, 0.04, 0.002
+_POINTS = 0.1  # that the error may rise by without a budget
+_PRUNING_SHARE = 0.5  # of what may be lost; rounding gets the rest
 
 
 @dataclass(frozen=True)
-class Plain:
+class Pruned:
     threshold: float | None
-    factor: float | None
-    pruned: Program
-    quantizer: Quantizer  # holds the shrunk program
-    quantised: Program
+    subject: Subject  # in its original shapes
+    quantizer: Quantizer  # holds it shrunk
 
 
-def compress_plainly(
-    trained: Trained, settings: Settings, judge: Judge | None, data: Examples | None
-) -> Plain:
-    points = settings.max_error_increase
-
-    def harmless(program: Program, share: float) -> bool:
-        assert judge
-        if is_constant(program):
-            return False
-        if points is not None:
-            return judge.increase(program) <= share * points
-        (error, loss), base = judge(program), judge.baseline
-        slack = max(_LOSS_SHARE * abs(base.loss), _LOSS_FLOOR * judge.classifies)
-        return error - base.error <= share * _POINTS + 1e-9 and loss - base.loss <= share * slack
-
+def prune(trained: Trained, settings: Settings, judge: Judge | None, data: Source | None) -> Pruned:
     _require_alive(trained.dense, "Training", "Train on more data, or with less weight on the KL")
     threshold = settings.threshold
     require(
@@ -55,14 +36,22 @@ def compress_plainly(
         "This method gives no pruning scores, so threshold has no effect. Leave it out.",
     )
     if threshold is None and judge and trained.scores:
-        thresholds = trained.thresholds().tolist()
-        threshold = last_passing(thresholds, lambda t: harmless(shrink(trained.pruned(t)), 0.5))
+        threshold = last_passing(
+            trained.thresholds().tolist(),
+            lambda t: harmless(trained.pruned(t).shrunk(), judge, settings, _PRUNING_SHARE),
+        )
     elif threshold is None:
         threshold = trained.usual_threshold
     pruned = trained.pruned(inf if threshold is None else threshold)
     _require_alive(pruned, f"threshold={threshold}", "Raise the threshold, or leave it out")
-    quantizer = Quantizer(trained, shrink(pruned), data)
+    quantizer = Quantizer(trained, pruned.shrunk(), data)
+    return Pruned(None if threshold == inf else threshold, pruned, quantizer)
 
+
+def round_plainly(
+    quantizer: Quantizer, settings: Settings, judge: Judge | None
+) -> tuple[float | None, Subject]:
+    """The step, in posterior standard deviations, and the result."""
     factor = settings.step
     if settings.bits is not None:
         quantised = quantizer.by_width(settings.bits)
@@ -70,11 +59,32 @@ def compress_plainly(
         if factor is None and settings.max_bytes:
             factor = _finest_within(quantizer, settings.max_bytes)
         elif factor is None and judge:
-            factor = last_passing(FACTORS, lambda f: harmless(quantizer.by_deviation(f), 1))
+            factor = last_passing(
+                FACTORS, lambda f: harmless(quantizer.by_deviation(f), judge, settings)
+            )
         factor = factor or _BLIND_FACTOR
         quantised = quantizer.by_deviation(factor)
     _require_alive(quantised, f"step={factor}", "Lower the step, or train on more data")
-    return Plain(None if threshold == inf else threshold, factor, pruned, quantizer, quantised)
+    return factor, quantised
+
+
+def harmless(subject: Subject, judge: Judge, settings: Settings, share: float = 1) -> bool:
+    """Whether it takes no more than this share of the error budget, or else of next to nothing.
+
+    The loss and the divergence are there because they move smoothly, so that luck on a few
+    validation examples cannot choose.
+    """
+    if subject.is_constant:
+        return False
+    if (points := settings.max_error_increase) is not None:
+        return judge.increase(subject) <= share * points and judge.keeps_parts(subject, points)
+    quality, slack = judge(subject), share * judge.slack
+    if judge.labelled and judge.points(subject) > share * _POINTS:
+        return False
+    if judge.goal.knows_loss:
+        close = quality.loss - judge.baseline.loss <= slack
+        return close and quality.divergence <= slack * judge.trust and judge.keeps_parts(subject, 0)
+    return quality.divergence <= slack and judge.keeps_parts(subject, 0)
 
 
 def last_passing(options: Sequence[float], passes: Callable[[float], bool]) -> float:
@@ -88,15 +98,18 @@ def last_passing(options: Sequence[float], passes: Callable[[float], bool]) -> f
 
 def _finest_within(quantizer: Quantizer, max_bytes: int) -> float:
     """If no step fits, the coarsest that leaves a working net."""
-    coarsest = last_passing(FACTORS, lambda f: not is_constant(quantizer.by_deviation(f)))
-    return last_passing(
-        [factor for factor in reversed(FACTORS) if factor <= coarsest],
-        lambda factor: len(encode(quantizer.by_deviation(factor)).content) <= max_bytes,
-    )
+
+    def fits_or_is_dead(factor: float) -> bool:
+        subject = quantizer.by_deviation(factor)
+        return subject.is_constant or len(subject.encode().content) <= max_bytes
+
+    factor = last_passing(FACTORS[::-1], fits_or_is_dead)
+    dead = quantizer.by_deviation(factor).is_constant
+    return FACTORS[max(0, FACTORS.index(factor) - dead)]
 
 
-def _require_alive(program: Program, cause: str, remedy: str) -> None:
-    if is_constant(program):
-        empty = [name_of(op) for op in program.layers.values() if not op.weights.values.any()]
+def _require_alive(subject: Subject, cause: str, remedy: str) -> None:
+    if subject.is_constant:
+        empty = [subject.origin(k).name for k, w in subject.weights.items() if not w.values.any()]
         what = f"empties layer {', '.join(empty)}" if empty else "cuts every path through the net"
-        require(False, f"{cause} {what}. {remedy}.")
+        raise BcdlError(f"{cause} {what}. {remedy}.")

@@ -16,7 +16,9 @@ class Tuning:
     lr: float | None = None  # in quantisation steps; if unset, higher the shorter the run
     rate_weight: float = 0.25  # the price of coded size; a budget sets it instead
     mac_weight: float = 0.0  # the price of multiply-adds
-    distill: float = 0.0  # the share of the loss that follows the teacher
+    # The share of the loss that follows the teacher, by default the model itself. If unset, 0 where
+    # the loss that the model was trained with is known, and else 1.
+    distill: float | None = None
     temperature: float = 2.0
     dropout: float = 0.0  # the probability of zeroing each input value
     cuda_graphs: bool = False
@@ -32,7 +34,9 @@ class Tuning:
             value = getattr(self, key)
             require(0 <= value < inf, f"tune.{key} must be 0 or more, not {value}.")
         require(0 <= self.dropout < 1, f"tune.dropout must be in [0, 1), not {self.dropout}.")
-        require(0 <= self.distill <= 1, f"tune.distill must be from 0 to 1, not {self.distill}.")
+        require(
+            0 <= (self.distill or 0) <= 1, f"tune.distill must be from 0 to 1, not {self.distill}."
+        )
 
 
 @dataclass
@@ -44,6 +48,7 @@ class Settings:
     bits: int | None = None  # a fixed width for every weight, in place of `step`
     max_bytes: int | None = None
     max_error_increase: float | None = None  # percentage points, on validation data
+    weights_only: bool = False  # store the state dict, and no graph
     tune: Tuning = field(default_factory=Tuning)
 
     def __post_init__(self) -> None:

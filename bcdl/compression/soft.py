@@ -1,4 +1,4 @@
-"""A layer whose integer weights can be trained, and the price of its size."""
+"""Integer weights that can be trained, and the price of their size."""
 
 from typing import Any
 
@@ -7,19 +7,19 @@ import torch
 from torch import Tensor, nn
 
 from bcdl.capture.calls import as_array
-from bcdl.capture.module import apply_layer
 from bcdl.graph.limits import MAX_MAGNITUDE
-from bcdl.graph.ops import Layer
 from bcdl.graph.steps import snap
 from bcdl.graph.weights import Array, FloatWeights, Weights, along_channels
 
 _KNEE = 0.3  # the rate of a weight is log(1 + |q| / _KNEE)
 _NOISY_FROM = 0.25  # a smaller |q| is on its way to zero, and is left in peace
 _WIDTH_PRICE = 0.3  # that rate overstates what a wider step saves in the file
-_SIGN_AND_SIZE_BITS, _TYPICAL_BITS = 2, 6
+_SIGN_AND_SIZE_BITS, _TYPICAL_BITS = 2, 6  # of a nonzero: without its place, and with it
+_DENSITIES = (1e-3, 0.5)  # beyond these, a place gets no dearer and no cheaper
+_FRESH_SHARE = 16  # one in so many of a row's random numbers is new
 
 
-class SoftLayer(nn.Module):
+class SoftWeights(nn.Module):
     """The weight is q * step. While soft, uniform noise imitates rounding, and its width, which
     becomes the next step, is learned. Once hard, q is rounded and its gradient passes through."""
 
@@ -27,10 +27,11 @@ class SoftLayer(nn.Module):
     price: Tensor
     bias_step: Tensor
 
-    def __init__(self, op: Layer, hard: bool, price: float, limit: int) -> None:
+    def __init__(
+        self, old: Weights, hard: bool, price: float, limit: int, lookup: bool = False
+    ) -> None:
         super().__init__()
-        self.op, self.hard, self.limit = op, hard, limit
-        old = op.weights
+        self.hard, self.limit, self.lookup = hard, limit, lookup
         step, bias_step = (
             (snap(old.step), snap(old.bias_step)) if hard else (old.step, old.bias_step)
         )
@@ -46,10 +47,11 @@ class SoftLayer(nn.Module):
         nonzero = np.abs(old.values) > 0.5
         self.width_price = _WIDTH_PRICE / np.average(cost, weights=nonzero + 1e-6)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self) -> tuple[Tensor, Tensor]:
+        """The weight and the bias."""
         q = _Priced.apply(self.q, self.log_width, self)
         bias = self.bias + (self.bias.round() - self.bias).detach() if self.hard else self.bias
-        return apply_layer(self.op, x, q * self.step, bias * self.bias_step)
+        return q * self.step, bias * self.bias_step
 
     def soft_size(self) -> Tensor:
         """Rows times columns, each counted less as it nears zero, times the kernel's size."""
@@ -74,7 +76,7 @@ class _Priced(torch.autograd.Function):
     """q as the net sees it, in steps of `width`. The slopes of its price join the gradients."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, log_width: Tensor, layer: SoftLayer) -> Tensor:
+    def forward(ctx: Any, q: Tensor, log_width: Tensor, layer: SoftWeights) -> Tensor:
         width, size = log_width.exp(), q.abs()
         blur = None if layer.hard else (size > _NOISY_FROM * width) * _uniform_like(q, width)
         seen = q.round() if blur is None else q + blur
@@ -83,12 +85,14 @@ class _Priced(torch.autograd.Function):
             seen = seen.clamp(-edge, edge)
             blur = None if blur is None else torch.where(seen.abs() < edge, blur, seen)
         ctx.save_for_backward(q, q.sign().mul_(layer.price).div_(size.add_(_KNEE * width)), blur)
-        ctx.width_price = layer.width_price
+        ctx.width_price, ctx.lookup = layer.width_price, layer.lookup
         return seen
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         q, slope, blur = ctx.saved_tensors
+        if ctx.lookup:  # a row that the data never reads has had no chance to earn its bits
+            slope = slope * grad.any(1, keepdim=True)
         # A wider step blurs more, and makes every weight cheaper.
         widening = None if blur is None else _dot(grad, blur) - ctx.width_price * _dot(slope, q)
         return grad + slope, widening, None
@@ -105,7 +109,7 @@ def _relative_cost(q: Array) -> Array:
     nonzero = sizes > 0.5
     overall = (nonzero.sum() + 1) / (nonzero.size + 2)
     rows, columns = ((nonzero.sum(a) + 1) / (nonzero.shape[a] + 1 / overall) for a in (1, 0))
-    density = np.clip(np.outer(rows, columns) / overall, 1e-3, 0.5)
+    density = np.clip(np.outer(rows, columns) / overall, *_DENSITIES)
     mean_size = (sizes[nonzero].sum() + 1) / (nonzero.sum() + 1)
     bits = np.log2((1 - density) / density) + _SIGN_AND_SIZE_BITS + np.log2(mean_size)
     return (bits / _TYPICAL_BITS).reshape(q.shape)
@@ -114,7 +118,7 @@ def _relative_cost(q: Array) -> Array:
 def _uniform_like(q: Tensor, width: Tensor) -> Tensor:
     """Noise within ±width/2. Rows read overlapping windows of one stream, as drawing is slow."""
     row = q[0].numel()
-    shift = row // 16 + 1
+    shift = row // _FRESH_SHARE + 1
     stream = (torch.rand(row + shift * len(q), device=q.device) - 0.5) * width
     return stream.as_strided(q.shape, (shift, *q.stride()[1:]))
 

@@ -14,9 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bcdl.capture.calls import Inputs, call, judged, tensors_in
+from bcdl.capture.calls import Inputs, floating_outputs, judged
 from bcdl.capture.module import ProgramModule
 from bcdl.codec import file
+from bcdl.data.examples import Source
 from bcdl.graph.ops import Origin
 from bcdl.graph.program import Program
 from bcdl.graph.shrink import is_constant, shrink
@@ -32,6 +33,7 @@ class Slot(NamedTuple):
     weight: list[tuple[nn.Module, str]]  # several places if it is tied
     bias: list[tuple[nn.Module, str]]
     transposed: bool = False  # the module has its inputs on the first axis
+    linear: bool = True  # its first owner takes one tensor, and applies this weight and bias to it
 
 
 class Runner:
@@ -46,9 +48,11 @@ class Runner:
         return judged(self.module, inputs)
 
     def outputs(self, inputs: Inputs) -> list[Tensor]:
-        """The judged output, and then the other floating ones."""
-        first, *others = tensors_in(call(self.module, inputs))
-        return [first, *(tensor for tensor in others if tensor.is_floating_point())]
+        return floating_outputs(self.module, inputs)
+
+    def view(self, examples: Source) -> Source:
+        """The examples as the module takes them."""
+        return examples.as_stored() if isinstance(self.module, ProgramModule) else examples
 
     def owners(self, key: Key) -> list[tuple[nn.Module, str]]:
         return self.slots[key].weight
@@ -116,6 +120,11 @@ class Subject(ABC):
         """The embedding tables, of which an example uses only a few rows."""
         return set()
 
+    @property
+    def ends_in_sigmoid(self) -> bool:
+        """Whether that is known."""
+        return False
+
     def positions(self, key: Key) -> int:
         """How often an example uses each of these weights, where that is known."""
         return 1
@@ -162,7 +171,7 @@ class Graph(Subject):
         return Runner(module, {i: Slot([(m, "weight")], [(m, "bias")]) for i, m in layers})
 
     def origin(self, key: Key) -> Origin:
-        origin = self.program.nodes[int(key)].op.origin  # type: ignore[union-attr]
+        origin = self.program.layers[int(key)].origin
         assert origin, "only a program read from a file has layers without an origin"
         return origin
 
@@ -182,11 +191,15 @@ class Graph(Subject):
 
     @property
     def heads(self) -> set[Key]:
-        layers, feeds_a_layer = self.program.layers, set()
+        layers, feeds_a_layer = self.program.layers, set[int]()
         for index, node in reversed(list(enumerate(self.program.nodes))):
             if index in layers or index + 1 in feeds_a_layer:
                 feeds_a_layer.update(node.inputs)
         return {index for index in layers if index + 1 not in feeds_a_layer}
+
+    @property
+    def ends_in_sigmoid(self) -> bool:
+        return self.program.ends_in_sigmoid
 
     def positions(self, key: Key) -> int:
         return self.program.positions(int(key))

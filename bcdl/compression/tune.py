@@ -1,160 +1,191 @@
 """Rate-aware fine-tuning: trains the quantised weights against loss plus coded size.
 
-It runs in rounds. Each shrinks the program, trains what is left, and writes the result back into
-the original shapes. Those weights and the price are all the state there is, so a checkpoint is
-small, and rounds get cheaper as units die.
+Each round shrinks the subject, trains what is left, and writes the result back into the original
+shapes. Those weights and the price are all the state there is, so a checkpoint is small, and
+rounds get cheaper as units die.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from math import cos, pi
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from tqdm import tqdm
 
-from bcdl.capture.module import ProgramModule
+from bcdl.capture.calls import Inputs, map_tensors
 from bcdl.compression import budget
-from bcdl.compression.judge import Judge
 from bcdl.compression.quantize import rounded
+from bcdl.compression.reference import Reference
 from bcdl.compression.settings import Tuning
-from bcdl.compression.soft import SoftLayer
-from bcdl.data.examples import Examples
-from bcdl.errors import require
-from bcdl.graph.ops import Origin
-from bcdl.graph.program import Node, Program
-from bcdl.graph.shrink import shrink
+from bcdl.compression.soft import SoftWeights
+from bcdl.compression.subject import Key, Subject
+from bcdl.compression.yardstick import Yardstick
+from bcdl.data.examples import Source
 from bcdl.graph.weights import FloatWeights, Weights
 from bcdl.methods.dropout import keep_mask
 from bcdl.training import checkpoint as checkpoints
-from bcdl.training.stepper import Stepper, adam, shuffled
+from bcdl.training import trainer
+from bcdl.training.adam import Adam
+from bcdl.training.trainer import Objective, Plan
 
 _SOFT_SHARE = 0.7  # of the run; the rest trains on rounded weights
 _TRAVEL, _RATES = 100, (0.03, 0.3)  # the usual rate is _TRAVEL / updates, within these
 _WIDTH_RATE = 0.1  # that of the steps' logs, against the usual rate
 _DEAD_BELOW = 0.15  # a row or column with no larger |q| has settled at zero
-_BUDGET_ROUNDS = 32  # a budget needs this many corrections of the price, however short the run
 _FEWEST_UPDATES = 4  # in a round, as Adam starts anew in each
 _TRIM_FROM = 0.8  # of the run; what is cut by then can still be made up for
 
 
 @dataclass(frozen=True)
 class Tuner:
-    start: Program  # values in units of their steps, not yet rounded
+    start: Subject  # values in units of their steps, not yet rounded
+    outline: list[float]  # tells a checkpoint of this net from another's
     options: Tuning
-    train: Examples
-    judge: Judge
-    teacher: Tensor | None  # outputs for `train`
+    train: Source
+    yardstick: Yardstick
+    model: Reference  # on `train`
+    teacher: Reference  # likewise; by default the model
+    distill: float
     limit: int  # the largest integer allowed
     seed: int
     learns_steps: bool
+    # A search runs several times, and finds each run again by its first price.
+    runs: dict[float, dict[str, Any]] = field(default_factory=dict)
+
+    def run(self, price: float, max_bytes: int | None, checkpoint: Path | None) -> Subject:
+        """The tuned and rounded subject. With `max_bytes`, the price follows the size."""
+        objective = _Tuning(self, price, max_bytes)
+        for _ in trainer.train(objective, checkpoint):
+            pass
+        return rounded(self.start.with_weights(objective.subject.weights), limit=self.limit)
+
+
+def outline_of(subject: Subject) -> list[float]:
+    """Numbers that tell nets apart, and that another device's round-off leaves close."""
+    weights = (weights.real for weights in subject.weights.values())
+    return [float(number) for w in weights for number in (*w.shape, np.abs(w).sum(dtype=float))]
+
+
+class _Tuning(Objective):
+    description = "fine-tuning"
+
+    def __init__(self, tuner: Tuner, price: float, max_bytes: int | None) -> None:
+        self.tuner, self.first_price, self.max_bytes = tuner, price, max_bytes
+        options = self.options = tuner.options
+        plan = Plan(tuner.train, options.epochs, options.batch_size, (tuner.seed, 1))
+        most_parts = max(1, plan.steps_an_epoch // _FEWEST_UPDATES)
+        parts = min(most_parts, -(-budget.ROUNDS // options.epochs)) if max_bytes else 1
+        self.plan = replace(plan, cuda_graphs=options.cuda_graphs, parts=parts)
+        self.usual_rate = float(np.clip(_TRAVEL / (plan.epochs * plan.steps_an_epoch), *_RATES))
+        self.subject = tuner.start.renumbered()
+        self.run: dict[str, Any] = {"round": 0, "price": price, "sizes": []}
 
     @property
-    def per_epoch(self) -> int:
-        return -(-len(self.train) // self.options.batch_size)
+    def done(self) -> int:
+        return self.run["round"]
 
-    def run(self, price: float, max_bytes: int | None, checkpoint: Path | None) -> Program:
-        """The tuned and rounded program. With `max_bytes`, the price follows the size."""
-        epochs, program = self.options.epochs, _renumbered(self.start)
-        most_parts = max(1, self.per_epoch // _FEWEST_UPDATES)
-        parts = min(most_parts, -(-_BUDGET_ROUNDS // epochs)) if max_bytes else 1
-        rounds = epochs * parts
-        # A search runs several times, and finds each run again by its first price.
-        runs = self._stored_runs(checkpoint)
-        state = runs.setdefault(price, {"round": 0, "price": price, "sizes": []})
-        if state["round"]:
-            program = program.with_weights(_unpacked(state["weights"]))
-
-        remaining = range(state["round"], rounds)
-        bar = tqdm(
-            remaining, "fine-tuning", rounds, initial=state["round"], unit="round", disable=None
-        )
-        for number in bar:
-            order = shuffled(len(self.train), self.train.device, self.seed, number // parts, 1)
-            batches = order.split(self.options.batch_size)[number % parts :: parts]
-            program = self._round(program, batches, number / rounds, 1 / rounds, state["price"])
-            state["round"] = number + 1
-            if max_bytes:
-                state["sizes"].append(budget.coded_size(program, self.limit))
-                state["price"] *= budget.correction(state["sizes"], max_bytes, rounds)
-                if state["round"] >= _TRIM_FROM * rounds:
-                    program = budget.trimmed(program, max_bytes, self.limit)
-                bar.set_postfix_str(f"{state['sizes'][-1]:,} bytes")
-            if checkpoint:
-                state["weights"] = _packed(program)
-                checkpoints.save(checkpoint, {"runs": runs, "start": _outline(self.start)})
-        tuned = self.start.with_weights({i: op.weights for i, op in program.layers.items()})
-        return rounded(tuned, limit=self.limit)
-
-    def _stored_runs(self, checkpoint: Path | None) -> dict[float, Any]:
-        """Nothing, if they began from another net: its run may have been trained again."""
-        if not (checkpoint and checkpoint.exists()):
-            return {}
-        stored, outline = checkpoints.load(checkpoint), _outline(self.start)
-        same = len(stored["start"]) == len(outline) and np.allclose(stored["start"], outline)
-        return stored["runs"] if same else {}
-
-    def _round(
-        self,
-        program: Program,
-        batches: tuple[Tensor, ...],
-        begin: float,
-        length: float,
-        price: float,
-    ) -> Program:
-        small = shrink(
-            program.with_weights({i: _settled(op.weights) for i, op in program.layers.items()})
-        )
-        hard = begin + length / 2 >= _SOFT_SHARE or begin + 1.5 * length > 1
-        layers = {
-            index: SoftLayer(op, hard, price / len(self.train), self.limit)
-            for index, op in small.layers.items()
+    def state(self) -> dict[str, Any]:
+        weights = self.subject.weights.items()
+        packed = {
+            k: (*map(torch.tensor, (w.values, w.step, w.bias)), w.bias_step) for k, w in weights
         }
-        module = ProgramModule(small, layers).to(self.train.device)
-        options, train = self.options, self.train.as_stored()
+        self.tuner.runs[self.first_price] = {**self.run, "weights": packed}
+        return {"runs": self.tuner.runs, "start": self.tuner.outline}
 
-        def objective(x: Tensor, y: Tensor, *taught: Tensor) -> Tensor:
+    def restore(self, checkpoint: Path) -> None:
+        """Takes nothing if it began from another net: its run may have been trained again."""
+        stored, outline = checkpoints.load(checkpoint), self.tuner.outline
+        if len(stored["start"]) == len(outline) and np.allclose(stored["start"], outline):
+            self.tuner.runs.update(stored["runs"])
+        self.run = dict(self.tuner.runs.get(self.first_price, self.run))
+        self.subject = self.subject.with_weights(
+            {
+                key: FloatWeights(values.numpy(), step.numpy(), bias.numpy(), bias_step)
+                for key, (values, step, bias, bias_step) in self.run.pop("weights", {}).items()
+            }
+        )
+
+    @contextmanager
+    def round(self) -> Iterator[tuple[Callable[..., Tensor], Adam]]:
+        tuner, options, device = self.tuner, self.options, self.tuner.train.device
+        settled = {key: _settled(weights) for key, weights in self.subject.weights.items()}
+        small = self.subject.with_weights(settled).shrunk()
+        hard = (
+            self.done + 0.5
+        ) / self.plan.rounds >= _SOFT_SHARE or self.done + 1 == self.plan.rounds
+        price = self.run["price"] / len(tuner.train)
+        layers = {
+            key: SoftWeights(weights, hard, price, tuner.limit, key in small.lookups).to(device)
+            for key, weights in small.weights.items()
+        }
+        runner, macs = small.runner(device), tuner.start.macs
+        self.examples = runner.view(tuner.train)
+
+        def loss(x: Inputs, y: Tensor | None, taught: Tensor | None, *own: Tensor) -> Tensor:
+            for key, layer in layers.items():
+                runner.place(key, *layer())
             if options.dropout:
-                x = x * keep_mask(x, options.dropout).div_(1 - options.dropout)
-            predicted = module(x)
-            loss = self.judge.nats(predicted, y)
-            if taught:
-                loss = loss.lerp(self._imitation(predicted, *taught), options.distill)
+                x = map_tensors(self._dropped, x)
+            total = self._nats(runner.outputs(x), y, taught, list(own))
             if options.mac_weight:
-                macs = sum(small.positions(i) * layer.soft_size() for i, layer in layers.items())
-                loss = loss + options.mac_weight * macs / self.start.macs
-            return loss[None]
+                sizes = (small.positions(key) * layer.soft_size() for key, layer in layers.items())
+                total = total + options.mac_weight * sum(sizes) / macs
+            return total[None]
 
-        usual = float(np.clip(_TRAVEL / (options.epochs * self.per_epoch), *_RATES))
-        weights = [parameter for s in layers.values() for parameter in (s.q, s.bias)]
+        weights = [parameter for layer in layers.values() for parameter in (layer.q, layer.bias)]
         widths = [layer.log_width for layer in layers.values()]
         groups = [
-            {"params": weights, "peak": options.lr or usual},
-            {"params": widths, "peak": _WIDTH_RATE * usual * self.learns_steps},
+            {"params": [p for p in weights if p.numel()], "peak": options.lr or self.usual_rate},
+            {"params": widths, "peak": _WIDTH_RATE * self.usual_rate * tuner.learns_steps},
         ]
-        step = Stepper(objective, adam(groups, train.device), options.cuda_graphs)
-        for number, batch in enumerate(batches):
-            progress = begin + length * (number + 0.5) / len(batches)
-            taught = [] if self.teacher is None else [self.teacher[batch]]
-            step((1 + cos(pi * progress)) / 2, *train.batch(batch), *taught)
-        require(not step.failed, "The loss of fine-tuning is not finite. Lower tune.lr.")
-        return _widened(program, small.with_weights({i: s.weights() for i, s in layers.items()}))
+        yield loss, Adam(groups, device)
+        tuned = small.with_weights({key: layer.weights() for key, layer in layers.items()})
+        self.subject = _widened(self.subject, tuned)
 
-    def _imitation(self, predicted: Tensor, taught: Tensor) -> Tensor:
-        if not self.judge.classifies:
-            return self.judge.nats(predicted, taught)
-        heat = self.options.temperature
-        ours, theirs = (self.judge.logits(outputs) / heat for outputs in (predicted, taught))
-        return heat**2 * F.cross_entropy(ours, theirs.softmax(1))
+    def batch(self, positions: Tensor) -> tuple[Any, ...]:
+        tuner = self.tuner
+        own = tuner.model(positions) if tuner.yardstick.others else []
+        taught = None
+        if tuner.distill:
+            taught = (own if own and tuner.teacher is tuner.model else tuner.teacher(positions))[0]
+        return (*self.examples.batch(positions), taught, *own)
 
+    def _dropped(self, x: Tensor) -> Tensor:
+        p = self.options.dropout
+        return x * keep_mask(x, p).div_(1 - p) if x.is_floating_point() else x
 
-def _outline(program: Program) -> list[float]:
-    """Numbers that tell nets apart, and that another device's round-off leaves close."""
-    weights = [layer.weights.real for layer in program.layers.values()]
-    return [float(number) for w in weights for number in (*w.shape, np.abs(w).sum(dtype=float))]
+    def _nats(
+        self, outputs: list[Tensor], y: Any, taught: Tensor | None, own: list[Tensor]
+    ) -> Tensor:
+        yardstick, share = self.tuner.yardstick, self.tuner.distill
+        terms = [(1 - share) * yardstick.fit(outputs[0], y)] if share < 1 else []
+        if taught is not None:
+            heat = self.options.temperature
+            terms.append(share * yardstick.losses.imitation(outputs[0], taught, heat))
+        if own:
+            terms.append(yardstick.of_others(outputs, own))
+        return sum(terms[1:], terms[0])
+
+    def rate(self, epochs: float) -> float:
+        return (1 + cos(pi * epochs / self.plan.epochs)) / 2
+
+    def finish(self, terms: list[float], began: float) -> str:
+        run, limit, rounds = self.run, self.tuner.limit, self.plan.rounds
+        run["round"] += 1
+        if not self.max_bytes:
+            return f"loss {terms[0]:.3f}"
+        run["sizes"].append(budget.coded_size(self.subject, limit))
+        run["price"] *= budget.correction(run["sizes"], self.max_bytes, rounds)
+        if self.done >= _TRIM_FROM * rounds:
+            self.subject = budget.trimmed(self.subject, self.max_bytes, limit)
+        return f"{run['sizes'][-1]:,} bytes"
+
+    def failure(self, step: int, positions: Tensor) -> str:
+        return "The loss of fine-tuning is not finite. Lower tune.lr."
 
 
 def _settled(weights: Weights) -> Weights:
@@ -164,38 +195,17 @@ def _settled(weights: Weights) -> Weights:
     return replace(weights, values=values)
 
 
-def _renumbered(program: Program) -> Program:
-    """Each layer becomes its own origin, named by its node."""
-    nodes = list(program.nodes)
-    for index, layer in program.layers.items():
-        origin = Origin(str(index), *map(np.arange, layer.weights.values.shape[:2]))
-        nodes[index] = Node(replace(layer, origin=origin), nodes[index].inputs)
-    return replace(program, nodes=tuple(nodes))
-
-
-def _widened(program: Program, small: Program) -> Program:
-    """The function of `small`, in the shapes of the program that it was shrunk from."""
-    weights = {}
-    for layer in small.layers.values():
-        assert layer.origin
-        (name, rows, columns), new = layer.origin, layer.weights
-        old = program.layers[int(name)].weights
-        values, bias, step = np.zeros_like(old.values), np.zeros_like(old.bias), old.step.copy()
-        values[np.ix_(rows, columns)], bias[rows] = new.values, new.bias
-        step[rows if len(step) > 1 else 0] = new.step if len(step) > 1 else new.step[0]
-        weights[int(name)] = FloatWeights(values, step, bias, new.bias_step)
-    return program.with_weights(weights)
-
-
-def _packed(program: Program) -> dict[int, Any]:
-    return {
-        index: (*map(torch.tensor, (w.values, w.step, w.bias)), w.bias_step)
-        for index, w in ((index, op.weights) for index, op in program.layers.items())
-    }
-
-
-def _unpacked(packed: dict[int, Any]) -> dict[int, Weights]:
-    return {
-        index: FloatWeights(values.numpy(), step.numpy(), bias.numpy(), bias_step)
-        for index, (values, step, bias, bias_step) in packed.items()
-    }
+def _widened(whole: Subject, small: Subject) -> Subject:
+    """The function of `small`, in the shapes of the renumbered subject that it was shrunk from."""
+    keys = {str(key): key for key in whole.weights}
+    weights: dict[Key, Weights] = {}
+    for key, new in small.weights.items():
+        name, rows, columns = small.origin(key)
+        old = whole.weights[keys[name]]
+        if new.values.shape != old.values.shape:
+            values, bias, step = np.zeros_like(old.values), np.zeros_like(old.bias), old.step.copy()
+            values[np.ix_(rows, columns)], bias[rows] = new.values, new.bias
+            step[rows if len(step) > 1 else 0] = new.step if len(step) > 1 else new.step[0]
+            new = FloatWeights(values, step, bias, new.bias_step)
+        weights[keys[name]] = new
+    return whole.with_weights(weights)

@@ -1,7 +1,10 @@
-"""Examples as tensors."""
+"""Examples that batches are drawn from."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from math import prod
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -12,14 +15,74 @@ from bcdl.graph.program import PIXEL_SCALE, PIXEL_SHIFT, Signature
 
 _SPLIT_SEED = 0  # not the job's seed: every job must hold out the same examples
 _DEVICE_BYTES = 1 << 31  # larger inputs stay where they are, and move a batch at a time
+BATCH_FLOATS = 1 << 18  # of input, in evaluation; feature maps are tens of times larger
+
+
+class Source(ABC):
+    """Some `rows` of a store of examples. A position counts within those rows."""
+
+    rows: Tensor
+
+    @abstractmethod
+    def batch(self, positions: Tensor | slice) -> tuple[Any, Any]:
+        """Inputs as a net takes them, and their targets, or None if there are none."""
+
+    @abstractmethod
+    def subset(self, positions: Tensor | slice) -> Self: ...
+
+    @property
+    @abstractmethod
+    def labels(self) -> Tensor | None:
+        """All targets, if they have one shape."""
+
+    @property
+    @abstractmethod
+    def batch_size(self) -> int:
+        """How many examples to evaluate at once."""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def device(self) -> torch.device:
+        """Where batches arrive."""
+        return self.rows.device
+
+    def as_stored(self) -> Self:
+        """The same examples, with batches as a program takes them: unscaled, axes unmoved."""
+        return self
+
+    def split(self, order: Tensor, size: int) -> list[Tensor]:
+        """Batches of these positions. A last one of one example, which BatchNorm refuses, joins
+        the one before."""
+        return list(order.tensor_split(list(range(size, len(order) - (size > 1), size))))
+
+    def in_order(self, size: int | None = None) -> list[Tensor]:
+        return self.split(torch.arange(len(self), device=self.device), size or self.batch_size)
+
+    def batches(self, size: int | None = None) -> Iterator[tuple[Any, Any]]:
+        return map(self.batch, self.in_order(size))
+
+    def at_most(self, count: int) -> Self:
+        """Evenly spaced, as files are often sorted by class."""
+        return self.subset(slice(0, None, -(-len(self) // count)))
+
+    def hold_out(self, size: float) -> tuple[Self, Self]:
+        """The rest, and a fixed random part: `size` examples, or that share if it is below 1."""
+        count = max(1, round(size * len(self))) if 0 < size < 1 else int(size)
+        require(
+            0 < count < len(self),
+            f"Cannot hold out {size} of {len(self)} examples. "
+            f"Give a share between 0 and 1, or a count below {len(self)}.",
+        )
+        # RandomState's stream is frozen, so the split outlives numpy and torch versions.
+        order = torch.from_numpy(np.random.RandomState(_SPLIT_SEED).permutation(len(self)))
+        return self.subset(order[count:].sort().values), self.subset(order[:count].sort().values)
 
 
 @dataclass(frozen=True, eq=False)
-class Examples:
-    """The chosen `rows` of `inputs` and `targets`.
-
-    `inputs` hold the values as stored, and may be backed by a file larger than memory.
-    """
+class Examples(Source):
+    """`inputs` hold the values as stored, and may be backed by a file larger than memory."""
 
     inputs: Tensor
     targets: Tensor
@@ -34,17 +97,13 @@ class Examples:
         signature = signature or Signature(tuple(inputs.shape[1:]))
         return cls(inputs, targets, torch.arange(len(inputs), device=targets.device), signature)
 
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    @property
-    def device(self) -> torch.device:
-        """Where batches arrive."""
-        return self.rows.device
-
     @property
     def labels(self) -> Tensor:
         return self.targets[self.rows]
+
+    @property
+    def batch_size(self) -> int:
+        return max(8, BATCH_FLOATS // prod(self.signature.shape))
 
     def to(self, device: torch.device) -> "Examples":
         inputs = self.inputs.to(device) if self.inputs.nbytes <= _DEVICE_BYTES else self.inputs
@@ -56,11 +115,10 @@ class Examples:
         return replace(self, rows=self.rows[positions])
 
     def as_stored(self) -> "Examples":
-        """The same examples, with batches as a program takes them: unscaled, axes unmoved."""
         return replace(self, signature=Signature(self.signature.shape))
 
     def batch(self, positions: Tensor | slice) -> tuple[Tensor, Tensor]:
-        """Float inputs, scaled and with channels first as a net takes them, and their targets."""
+        """Floats, scaled and with their channels first."""
         rows = self.rows[positions]
         x = self.inputs.index_select(0, rows.to(self.inputs.device)).to(self.device).float()
         if self.signature.pixels:
@@ -72,18 +130,3 @@ class Examples:
         if self.channels_last:
             x = x.to(memory_format=torch.channels_last)
         return x, self.targets.index_select(0, rows)
-
-    def batches(self, size: int) -> Iterator[tuple[Tensor, Tensor]]:
-        return (self.batch(slice(start, start + size)) for start in range(0, len(self), size))
-
-    def hold_out(self, size: float) -> tuple["Examples", "Examples"]:
-        """The rest, and a fixed random part: `size` examples, or that share if it is below 1."""
-        count = max(1, round(size * len(self))) if 0 < size < 1 else int(size)
-        require(
-            0 < count < len(self),
-            f"Cannot hold out {size} of {len(self)} examples. "
-            f"Give a share between 0 and 1, or a count below {len(self)}.",
-        )
-        # RandomState's stream is frozen, so the split outlives numpy and torch versions.
-        order = torch.from_numpy(np.random.RandomState(_SPLIT_SEED).permutation(len(self)))
-        return self.subset(order[count:].sort().values), self.subset(order[:count].sort().values)

@@ -1,8 +1,8 @@
-"""From a config's groups to a data set and a model, and from a run's folder back to its model."""
+"""From a config's groups to a model, and from a run's folder back to its model."""
 
-import pkgutil
 import random
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from bcdl.data.dataset import Dataset
-from bcdl.errors import BcdlError, printable, require
+from bcdl.errors import BcdlError, require
 from bcdl.methods.convert import convert, freeze, noisy_layers
+from bcdl.nets.standardised import Standardised, standardised
 from bcdl.nets.weights import load_weights
-from bcdl.runs.checks import checked, parameters
+from bcdl.runs.checks import checked, parameters, target_of
 from bcdl.runs.configs import read_config
-from bcdl.runs.held_out import changed_splits
-from bcdl.runs.job import Job
+from bcdl.runs.datasets import Interface, example_of
 from bcdl.runs.memory import enough_memory, smaller_net
 from bcdl.runs.records import (
     TrainRecord,
@@ -27,11 +27,6 @@ from bcdl.runs.terminal import shown
 from bcdl.runs.trained import trained_run
 from bcdl.training.checkpoint import restore
 
-_OTHER_DATA = (
-    "Choose the data it was made for, as in data=npz data.path=FILE. "
-    "For an image folder, data.size and data.channels set the shape."
-)
-
 
 def seed_everything(seed: int) -> None:
     random.seed(seed)
@@ -39,60 +34,34 @@ def seed_everything(seed: int) -> None:
     torch.manual_seed(seed)
 
 
-def load_dataset(group: Group) -> Dataset:
-    target, options = _target(group, "data")
-    allowed = parameters(target)
-    require(
-        "path" not in options or "path" in allowed,
-        "data.path is a key of data=npz and data=image_folder. Add one of them.",
-    )
-    smaller = "Lower data.size." if "size" in allowed else "Give fewer or smaller examples."
-    with enough_memory(smaller):
-        return target(**checked(options, allowed, "data."))
-
-
-def job_dataset(job: Job) -> Dataset:
-    """The job's data, on its device and in its record."""
-    dataset = load_dataset(job.config.data)
-    require(
-        job.record.data_hash in (None, dataset.fingerprint),
-        "The data has changed since this job began, so it cannot go on. "
-        "Put the old data back, or start a new job.",
-    )
-    job.record.data_hash = dataset.fingerprint
-    job.save()
-    for note in changed_splits(job.config, dataset.fingerprint):
-        print(f"Note: {printable(note)}")
-    return dataset.to(torch.device(job.record.device or "cpu"))
-
-
-def example_of(dataset: Dataset) -> Tensor:
-    return dataset.train.batch(slice(0, 2))[0]
-
-
-def build_model(config: Config, dataset: Dataset, prefix: str = "") -> nn.Module:
-    """The converted net before training, on the data's device. `prefix` goes before its keys."""
+def build_model(
+    config: Config, dataset: Dataset, prefix: str = "", converted: bool = True
+) -> nn.Module:
+    """The net before training, on the data's device. `prefix` goes before its keys."""
     seed_everything(config.seed)
     with enough_memory(smaller_net(config.net, f"{prefix}net")):
         net, std = _net(config.net, dataset, f"{prefix}net")
-        if config.init:
-            _initialise(net, Path(config.init), dataset)
-        how = {"example_input": example_of(dataset).cpu(), "legacy": config.version == 1}
-        model = _converted(net, config.model, f"{prefix}model", **how)
+        source = _initialise(net, Path(config.init), dataset) if config.init else None
+        if converted:
+            net = _converted(net, config, example_of(dataset).cpu(), f"{prefix}model")
         if std is not None and not config.init:
-            for layer in noisy_layers(model).values():
+            for layer in noisy_layers(net).values():
                 layer.draw(std)
-        return model.to(dataset.train.device)
+        if isinstance(source, Standardised):  # the net has learned that run's scaling
+            source.net = net
+            return source.to(dataset.train.device)
+        asked = replace(dataset, standardise=config.data.get("standardise"))
+        return standardised(net, asked, bool(config.init)).to(dataset.train.device)
 
 
 def trained_model(run: Path, dataset: Dataset) -> nn.Module:
     """Rebuilt from the run's own config, once `dataset` is known to fit it."""
     trained = TrainRecord.read(run / "train.json")
-    check_fit(shown(run), trained.input_shape, trained.class_names, dataset)
+    Interface.of_run(trained).check(shown(run), dataset)
     require(
         trained.pixels == dataset.signature.pixels,
         f"{shown(run)} was trained on {'uint8 pixels' if trained.pixels else 'floats'}, "
-        "and this data is not scaled alike. Give data of the same type.",
+        "and this data is not scaled alike. Give data of the same type, or set data.pixels.",
     )
     if trained.data_hash != dataset.fingerprint:
         print(
@@ -106,48 +75,8 @@ def trained_model(run: Path, dataset: Dataset) -> nn.Module:
     return model.eval()
 
 
-def class_names(dataset: Dataset) -> list[str]:
-    return list(dataset.task.named(dataset.outputs))
-
-
-def check_fit(
-    source: str, shape: list[int], names: list[str], dataset: Dataset, remedy: str = _OTHER_DATA
-) -> None:
-    """Refuses data other than the kind that the model in `source` was made for."""
-    given = dataset.signature.net_shape
-    require(
-        tuple(shape) == given,
-        f"{source} takes examples of shape {tuple(shape)}, but the data's are {given}. {remedy}",
-    )
-    found = class_names(dataset)
-    require(
-        names == found,
-        f"{source} has the class names {_listed(names)}, but the data has {_listed(found)}. "
-        + remedy,
-    )
-
-
-def _listed(names: list[str]) -> str:
-    return (
-        f"{printable(', '.join(names[:12]))}{', ...' if names[12:] else ''} ({len(names)} classes)"
-    )
-
-
-def _target(group: Group, key: str) -> tuple[Any, dict[str, Any]]:
-    options = dict(group)
-    name = options.pop("_target_", None)
-    require(isinstance(name, str), f"{key} names no _target_. Choose one with {key}=NAME.")
-    try:
-        return pkgutil.resolve_name(name), options
-    except (ImportError, AttributeError, ValueError) as error:
-        raise BcdlError(
-            f"Cannot import {key}._target_={name}: {error}. "
-            "For a net in a file of your own, use net=custom net.source=file.py:Factory."
-        ) from error
-
-
 def _net(group: Group, dataset: Dataset, key: str) -> tuple[nn.Module, float | None]:
-    target, options = _target(group, key)
+    target, options = target_of(group, key)
     allowed = parameters(target) | parameters(_drawn)
     given = {"shape": dataset.signature.net_shape, "classes": dataset.outputs}
     for name in given:
@@ -166,8 +95,8 @@ def _drawn(init_std: float | None) -> float | None:
     return init_std
 
 
-def _converted(net: nn.Module, group: Group, key: str, **how: Any) -> nn.Module:
-    method, options = _target(group, key)
+def _converted(net: nn.Module, config: Config, example: Tensor, key: str) -> nn.Module:
+    method, options = target_of(config.model, key)
     own = dict(list(parameters(method).items())[1:])
     placing = {name: parameters(convert)[name] for name in ("layers", "first_layer", "per_layer")}
     options = checked(options, own | placing, f"{key}.")
@@ -178,18 +107,22 @@ def _converted(net: nn.Module, group: Group, key: str, **how: Any) -> nn.Module:
         name: checked(special, own, f"{key}.per_layer.{name}.")
         for name, special in per_layer.items()
     }
-    return convert(net, method, **how, **options)
+    return convert(net, method, example_input=example, legacy=config.version == 1, **options)
 
 
-def _initialise(net: nn.Module, init: Path, dataset: Dataset) -> None:
+def _initialise(net: nn.Module, init: Path, dataset: Dataset) -> nn.Module | None:
+    """Loads the weights. Returns the model that they came from, if that is a run's."""
     if not init.is_dir():
         load_weights(net, init)
-        return
-    weights = freeze(trained_model(trained_run(init, "init"), dataset), prune=False).state_dict()
+        return None
+    source = freeze(trained_model(trained_run(init, "init"), dataset), prune=False)
     try:
-        net.load_state_dict(weights)
+        net.load_state_dict(
+            (source.net if isinstance(source, Standardised) else source).state_dict()
+        )
     except RuntimeError as error:
         raise BcdlError(
             f"init={shown(init)} holds another net. "
             f"Give the net keys that stand in {shown(init / 'config.yaml')}."
         ) from error
+    return source

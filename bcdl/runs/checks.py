@@ -1,6 +1,7 @@
 """Checking names and types against a signature, be it a dataclass's, a net's or a method's."""
 
 import inspect
+import pkgutil
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass
@@ -24,6 +25,20 @@ _SCALARS: dict[Any, str] = {
 
 def parameters(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     return dict(inspect.signature(target, eval_str=True).parameters)
+
+
+def target_of(group: Mapping[str, Any], key: str) -> tuple[Any, dict[str, Any]]:
+    """What a config group names, and its options."""
+    options = dict(group)
+    name = options.pop("_target_", None)
+    require(isinstance(name, str), f"{key} names no _target_. Choose one with {key}=NAME.")
+    try:
+        return pkgutil.resolve_name(name), options
+    except (ImportError, AttributeError, ValueError) as error:
+        raise BcdlError(
+            f"Cannot import {key}._target_={name}: {error}. "
+            "For a net in a file of your own, use net=custom net.source=file.py:Factory."
+        ) from error
 
 
 def checked(values: Mapping[str, Any], allowed: Parameters, prefix: str = "") -> dict[str, Any]:

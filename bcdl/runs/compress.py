@@ -1,50 +1,59 @@
-"""`bcdl compress`: model.bcdl, plain.bcdl and compress.json."""
+"""`bcdl compress`: model.bcdl, the files that it was chosen from, and compress.json."""
 
 from pathlib import Path
 
 from torch import nn
 
 from bcdl.compression import pipeline
-from bcdl.compression.summary import summarise
+from bcdl.compression.goal import Goal
+from bcdl.compression.pipeline import Data
 from bcdl.data.dataset import Dataset
 from bcdl.errors import printable
 from bcdl.runs import teacher
-from bcdl.runs.build import example_of, job_dataset, seed_everything, trained_model
+from bcdl.runs.build import build_model, seed_everything, trained_model
+from bcdl.runs.datasets import example_of, job_dataset
 from bcdl.runs.job import Job
 from bcdl.runs.records import (
     CompressRecord,
 )
-from bcdl.runs.terminal import command_line, dashed, percent, print_table, shown
+from bcdl.runs.summary import summarise
+from bcdl.runs.terminal import command_line, dashed, percent, print_parts, print_table, shown
 from bcdl.runs.trained import trained_run
 
 
 def main(job: Job) -> float | None:
     dataset = job_dataset(job)
-    model = trained_model(trained_run(str(job.config.run), "run"), dataset)
+    if job.config.run:
+        model = trained_model(trained_run(job.config.run, "run"), dataset)
+    else:
+        model = build_model(job.config, dataset, converted=False)
     teacher.check(job.config, dataset)
     return compress(job, model, dataset)
 
 
 def compress(job: Job, model: nn.Module, dataset: Dataset) -> float | None:
     """Writes the files, and returns the validation error of model.bcdl."""
-    config = job.config
-    logits = teacher.logits(job, dataset)
+    config, task = job.config, dataset.task
+    taught_by = teacher.model(job, dataset)
     print(f"\nCompressing into {shown(job.home)}")
     seed_everything(config.seed)
+    trained_here = bool(config.run) or job.record.command == "run"
+    weights = config.train.class_weights if trained_here else None
+    knows_loss = trained_here or config.tune.distill not in (None, 1)
     outcome = pipeline.run(
         model,
         example_of(dataset),
         config.settings,
+        Data(dataset.train, dataset.val),
+        Goal(task.kind, task.names, config.metric, None, weights, knows_loss),
         signature=dataset.signature,
-        task=dataset.task,
-        train=dataset.train,
-        val=dataset.val,
-        teacher=logits,
+        teacher=taught_by,
         seed=config.seed,
         checkpoint=job.folder / "tuning.pt",
     )
-    summary = CompressRecord(**summarise(outcome, dataset.val, dataset.test))
-    outcome.plain.save(job.folder / "plain.bcdl")
+    summary = summarise(outcome, dataset)
+    for name, candidate in outcome.candidates.items():
+        candidate.file.save(job.folder / f"{name}.bcdl")
     outcome.best.save(job.folder / "model.bcdl")
     summary.write(job.folder / "compress.json")
     _print_summary(summary, job.home / "model.bcdl")
@@ -70,11 +79,21 @@ def _print_summary(summary: CompressRecord, file: Path) -> None:
     print("  ~ marks an estimate. The other sizes are the lengths of real files.\n")
     rates = ", ".join(f"{name} {rate:.1f}x" for name, rate in summary.estimated_rates.items())
     print(f"The paper's rates, estimates without biases, indices or headers: {rates}")
+    assert summary.check
+    assert summary.dense_test_metrics
+    assert summary.test_metrics
+    print_parts({"model's test": summary.dense_test_metrics, "file's test": summary.test_metrics})
+    print(f"\n{summary.check}")
     for note in summary.notes:
         print(f"Note: {printable(note)}")
+    error = "of the test variance unexplained" if summary.task == "regression" else "test error"
     print(
-        f"\n{shown(file)}: {summary.bytes:,} bytes, "
+        f"\n{shown(file)}, the {summary.chosen} file: {summary.bytes:,} bytes, "
         f"{summary.dense_bytes / summary.bytes:.1f}x smaller than dense, "
-        f"{percent(summary.test_error)} test error"
+        f"{percent(summary.test_error)} {error}"
     )
-    print(f"\nNext: {command_line('export', 'format=c', file=file)}")
+    if summary.check.verdict == "close":
+        export = "format=safetensors" if summary.macs is None else "format=c"
+        print(f"\nNext: {command_line('export', export, file=file)}")
+    else:
+        print("\nDo not use this file as it is: see the note above.")

@@ -44,8 +44,9 @@ def read_config(path: Path) -> Config:
         values = yaml.safe_load(text)
     try:
         require(isinstance(values, dict), "It holds no keys.")
-        version = values.setdefault("version", 1)
-        require(version in range(1, VERSION + 1), "It comes from a newer bcdl. Upgrade to read it.")
+        if "version" not in values:  # all that there was in version 1
+            values |= {"version": 1, "task": "classification"}
+        require(values["version"] in range(1, VERSION + 1), "It comes from a newer bcdl. Upgrade.")
         return config_from(values)
     except BcdlError as error:
         raise BcdlError(f"Cannot use {path}. {error}") from error

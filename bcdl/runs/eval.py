@@ -1,22 +1,27 @@
 """`bcdl eval`: eval.json, for a trained run or a `.bcdl` file."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from math import prod
 
 from torch import nn
 
 from bcdl.data.dataset import Dataset
 from bcdl.data.examples import Examples
 from bcdl.errors import require
-from bcdl.runs.build import check_fit, job_dataset, seed_everything, trained_model
+from bcdl.runs.build import seed_everything, trained_model
+from bcdl.runs.datasets import Interface, job_dataset
 from bcdl.runs.files import open_model
 from bcdl.runs.job import Job
 from bcdl.runs.records import (
     EvalRecord,
 )
-from bcdl.runs.terminal import percent, print_table, shown
+from bcdl.runs.terminal import percent, print_parts, print_table, shown
 from bcdl.runs.trained import trained_run
-from bcdl.training.metrics import Scores, evaluate, evaluate_file
+from bcdl.tasks.scores import Scores
+from bcdl.tasks.task import Task
+from bcdl.training.metrics import evaluate, evaluate_file
 
 
 def main(job: Job) -> float:
@@ -26,9 +31,25 @@ def main(job: Job) -> float:
         return evaluate_model(job, model, dataset)
 
     compressed, name = open_model(job.config.file), shown(job.config.file)
+    program, signature = compressed.program, compressed.program.signature
+    require(
+        len(program.input_shapes) == 1 and len(program.output_shape) <= 1,
+        f"{name} takes several inputs or gives a map of outputs, and data sets here do not. "
+        "Measure it in Python, with bcdl.load(FILE).predict.",
+    )
+    job.config.task = job.config.task or (compressed.task.kind if compressed.task else None)
     dataset = job_dataset(job)
-    signature = compressed.program.signature
-    check_fit(name, list(signature.net_shape), list(compressed.class_names), dataset)
+    ends_in_chances = program.ends_in_softmax or program.ends_in_sigmoid
+    task = compressed.task or Task(dataset.task.kind, probabilities=ends_in_chances)
+    names = task.named(prod(program.output_shape))
+    if not (task.names or task.has_classes) and len(names) == dataset.outputs:
+        names = dataset.task.named(dataset.outputs)
+    Interface(signature.net_shape, signature.feature_names, task.kind, names).check(name, dataset)
+    task = replace(
+        task,
+        names=dataset.task.names,
+        probabilities=task.probabilities and task.kind != "regression",
+    )
     require(
         signature.shape == dataset.signature.shape or not signature.pixels,
         f"{name} takes examples stored as {signature.shape}, but the data stores them as "
@@ -37,28 +58,24 @@ def main(job: Job) -> float:
     if signature.pixels != dataset.signature.pixels:
         scaled = "the file" if signature.pixels else "the data"
         print(f"Note: only {scaled} is marked as pixels from 0 to 255. Values go in as stored.")
-    return _evaluate(job, dataset, partial(evaluate_file, compressed))
+    return _evaluate(job, dataset, partial(evaluate_file, compressed, task=task))
 
 
 def evaluate_model(job: Job, model: nn.Module, dataset: Dataset) -> float:
-    return _evaluate(job, dataset, partial(evaluate, model, samples=job.config.samples))
+    return _evaluate(
+        job, dataset, partial(evaluate, model, task=dataset.task, samples=job.config.samples)
+    )
 
 
 def _evaluate(job: Job, dataset: Dataset, score: Callable[[Examples], Scores]) -> float:
     samples = job.config.samples
     seed_everything(job.config.seed)
     val, test = score(dataset.val), score(dataset.test)
-    result = EvalRecord(
-        test_error=test.error,
-        val_error=val.error,
-        nll=test.nll,
-        ece=test.ece,
-        calibration=test.calibration,
-        samples=samples,
-    )
+    result = EvalRecord.of(dataset.task, val, test, nll=test.nll, ece=test.ece, samples=samples)
     result.write(job.folder / "eval.json")
     how = f"{samples} samples" if samples else "the file" if job.config.file else "posterior mean"
     row = [how, percent(val.error), percent(test.error), f"{test.nll:.4f}", f"{test.ece:.4f}"]
     print(f"\nEvaluated into {shown(job.home / 'eval.json')}\n")
     print_table(["prediction", "val error", "test error", "NLL", "ECE"], [row])
+    print_parts({"test": test.metrics})
     return val.error

@@ -14,7 +14,7 @@ OUTPUTS = Path("outputs")
 
 TRAINED = ("checkpoint.pt", "posterior.npz", "train.json", "tensorboard/events.out.tfevents.*")
 _COMPRESSED = (
-    *("tuning.pt", "model.bcdl", "plain.bcdl", "compress.json"),
+    *("tuning.pt", "model.bcdl", "plain.bcdl", "calibrated.bcdl", "tuned.bcdl", "compress.json"),
     *(f"teacher/{name}" for name in (*TRAINED, "config.yaml")),
 )
 # What each job writes besides its record, as glob patterns.

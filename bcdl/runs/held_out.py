@@ -11,7 +11,7 @@ from bcdl.runs.records import JobRecord, TrainRecord
 from bcdl.runs.schema import Config, Group
 from bcdl.runs.terminal import shown
 
-_LOCATION = ("path", "root")  # every other data key may have a say in the splits
+_LOCATION = ("path", "root", "standardise")  # every other data key may have a say in the splits
 
 
 def changed_splits(config: Config, data_hash: str) -> Iterator[str]:

@@ -48,8 +48,14 @@ class Job:
         config = request.config
         if config.file:
             record.choices.update(model=None, net=None)
+        elif (
+            line.command == "compress" and "init" in map(key_of, request.overrides) and config.init
+        ):
+            require(not config.run, "Give run or init, not both.")
+            record.choices.update(model=None)
         elif line.command in _GUESTS:
             config = _with_run(request, record, final_place(folder))
+        config = _with_scaling_of_init(config)
         record.seed = config.seed
         job = cls(folder, config, record, _prefix(folder, line.command))
         if earlier := job._in_the_way(folder):
@@ -175,6 +181,10 @@ def _prefix(folder: Path, command: str) -> str:
 def _with_run(request: Request, record: JobRecord, folder: Path) -> Config:
     """The run's own model, net, data and seed, but for what the command line changes."""
     config = request.config
+    require(
+        all(key_of(override).split(".")[0] != "net" for override in request.overrides),
+        "A run brings its own net. To compress weights from elsewhere, add init=FILE.",
+    )
     run = trained_run(config.run, "run") if config.run else newest_run()
     print(f"Run: {shown(run)}{'' if config.run else ' (the newest that finished)'}")
     stored = read_config(run / "config.yaml")
@@ -193,6 +203,19 @@ def _with_run(request: Request, record: JobRecord, folder: Path) -> Config:
         model=stored.model,
         net=stored.net,
         train=stored.train,
+        init=None,
+        task=config.task if ["task"] in typed else stored.task,
+        version=stored.version,
         data=config.data if ["data"] in typed else data,
         seed=config.seed if ["seed"] in typed else stored.seed,
     )
+
+
+def _with_scaling_of_init(config: Config) -> Config:
+    """Trained weights have learned their inputs' scaling. The config says so from the start, as
+    it must rebuild the net without them."""
+    if not config.init or config.data.get("standardise", False) is not None:
+        return config
+    source = Path(config.init, "config.yaml")
+    standardise = read_config(source).data.get("standardise") if source.is_file() else False
+    return replace(config, data=config.data | {"standardise": standardise})

@@ -7,7 +7,7 @@ import json
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, ValidationError
 
@@ -16,8 +16,9 @@ from bcdl.runs.request import Line
 from bcdl.runs.schema import VERSION
 from bcdl.runs.terminal import shown
 from bcdl.storage import write_atomically
-from bcdl.tasks.scores import Metrics
-from bcdl.tasks.task import Kind
+from bcdl.tasks.check import Check
+from bcdl.tasks.scores import Metrics, Scores
+from bcdl.tasks.task import Kind, Task
 
 _TaskMetrics = Annotated[  # written without the entries of other tasks
     Metrics, PlainSerializer(lambda m: {k: v for k, v in asdict(m).items() if v is not None})
@@ -93,6 +94,18 @@ class Measured(Record):
     val_metrics: _TaskMetrics | None = None
     calibration: list[dict[str, float | int]] = []  # `Scores.calibration`, on the test set
 
+    @classmethod
+    def of(cls, task: Task, val: Scores, test: Scores, **own: Any) -> Self:
+        return cls(
+            task=task.kind,
+            test_error=test.error,
+            val_error=val.error,
+            test_metrics=test.metrics,
+            val_metrics=val.metrics,
+            calibration=test.calibration,
+            **own,
+        )
+
 
 class EpochRecord(_Checked):
     epoch: int
@@ -114,6 +127,7 @@ class TrainRecord(Measured):
     threshold: float | None
     input_shape: list[int]
     pixels: bool
+    feature_names: list[str] = []
     class_names: list[str]  # or those of labels or outputs
     data_hash: str
 
@@ -166,6 +180,8 @@ class CompressRecord(Measured):
     dense_test_metrics: _TaskMetrics | None = None  # of the model that was compressed
     threshold: float | None = None
     step: float | None = None
+    chosen: str | None = None  # which of plain, calibrated and tuned it is
+    check: Check | None = None
     notes: list[str] = []
     estimated_rates: dict[str, float] = {}
     stages: list[StageRecord] = []

@@ -1,8 +1,9 @@
 """`bcdl run`: train, evaluate and compress, as one job."""
 
 from bcdl.runs import teacher
-from bcdl.runs.build import job_dataset, trained_model
+from bcdl.runs.build import trained_model
 from bcdl.runs.compress import compress
+from bcdl.runs.datasets import job_dataset
 from bcdl.runs.eval import evaluate_model
 from bcdl.runs.job import Job
 from bcdl.runs.train import train

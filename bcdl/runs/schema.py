@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from bcdl.compression.settings import Settings
 from bcdl.errors import require
+from bcdl.tasks.task import Kind
 from bcdl.training.recipe import Recipe
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -40,6 +41,10 @@ class Config(Settings):
     data: Group = field(default_factory=dict)
     train: Recipe = field(default_factory=Recipe)
     teacher: Teacher = field(default_factory=Teacher)
+    task: Kind | None = None  # inferred from the targets, if unset
+    metric: Literal["error", "balanced_error"] | None = (
+        None  # balanced with class weights, if unset
+    )
     init: str | None = None
     tensorboard: bool = False
     samples: int = 0
@@ -49,8 +54,9 @@ class Config(Settings):
     run: str | None = None
     file: str | None = None
     input: str | None = None
+    decimal: Literal["point", "comma"] | None = None
     runs: str = "outputs"
-    format: Literal["onnx", "c", "torch"] = "onnx"
+    format: Literal["onnx", "c", "torch", "safetensors"] = "onnx"
     prefix: str = "model"
     out: str | None = None
     overwrite: bool = False
@@ -76,16 +82,17 @@ class Config(Settings):
 
 _OUT = ("out", "overwrite")
 _JOB = ("experiment", "seed", "device", "threads", "resume", *_OUT)
-_TRAIN = ("model", "net", "data", "train", "init", "tensorboard")
-_COMPRESS = (*(key.name for key in fields(Settings)), "teacher")
+_TRAIN = ("model", "net", "data", "task", "train", "init", "tensorboard")
+_COMPRESS = (*(key.name for key in fields(Settings)), "metric", "teacher")
 
 # What each command takes on its command line.
 KEYS = {
     "train": (*_TRAIN, *_JOB),
-    "compress": ("run", *_COMPRESS, "data", *_JOB),
-    "eval": ("run", "file", "samples", "data", *_JOB),
+    "compress": ("run", "init", "net", *_COMPRESS, "data", "task", *_JOB),
+    "eval": ("run", "file", "samples", "data", "task", *_JOB),
     "run": (*_TRAIN, "samples", *_COMPRESS, *_JOB),
-    "predict": ("file", "input"),
+    "predict": ("file", "input", "decimal"),
+    "inspect": ("file",),
     "export": ("file", "format", "prefix", *_OUT),
     "report": ("runs", *_OUT),
 }

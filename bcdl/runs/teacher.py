@@ -3,12 +3,14 @@
 from dataclasses import replace
 from pathlib import Path
 
-from torch import Tensor
+from torch import nn
 
 from bcdl.data.dataset import Dataset
+from bcdl.methods.convert import freeze
 from bcdl.methods.none import NoneLayer
-from bcdl.runs.build import build_model, check_fit, trained_model
+from bcdl.runs.build import build_model, trained_model
 from bcdl.runs.configs import as_yaml
+from bcdl.runs.datasets import Interface
 from bcdl.runs.job import Job
 from bcdl.runs.records import (
     TrainRecord,
@@ -18,7 +20,6 @@ from bcdl.runs.terminal import percent, shown
 from bcdl.runs.train import fit_into
 from bcdl.runs.trained import trained_run
 from bcdl.storage import write_atomically
-from bcdl.training.metrics import outputs
 
 
 def check(config: Config, dataset: Dataset) -> None:
@@ -27,37 +28,37 @@ def check(config: Config, dataset: Dataset) -> None:
         run = trained_run(config.teacher.run, "teacher.run")
         trained = TrainRecord.read(run / "train.json")
         remedy = "Give a teacher that was trained on such data."
-        check_fit(shown(run), trained.input_shape, trained.class_names, dataset, remedy)
+        Interface.of_run(trained).check(shown(run), dataset, remedy)
     elif config.teacher.net or config.teacher.model:
         build_model(_own_config(config), dataset, "teacher.")
 
 
-def logits(job: Job, dataset: Dataset) -> Tensor | None:
-    """The teacher's outputs on the training examples, if there is a teacher and a use for it."""
+def model(job: Job, dataset: Dataset) -> nn.Module | None:
+    """The teacher, if there is one and a use for it."""
     teacher, tune = job.config.teacher, job.config.tune
     if not (teacher.run or teacher.net or teacher.model):
         return None
     if not (tune.epochs and tune.distill):
-        print("Note: the teacher is not used, as tune.epochs or tune.distill is 0.")
+        print("Note: the teacher is not used, as tune.epochs is 0 or tune.distill is not set.")
         return None
     folder = Path(teacher.run) if teacher.run else _train(job, dataset)
     error = TrainRecord.read(folder / "train.json").val_error
     print(f"Teacher: {shown(folder)}, at {percent(error)} validation error")
-    return outputs(trained_model(folder, dataset), dataset.train)
+    return freeze(trained_model(folder, dataset), prune=False)
 
 
 def _own_config(config: Config) -> Config:
     teacher = config.teacher
-    model = teacher.model or {"_target_": f"{NoneLayer.__module__}.{NoneLayer.__name__}"}
+    method = teacher.model or {"_target_": f"{NoneLayer.__module__}.{NoneLayer.__name__}"}
     net = teacher.net or config.net
-    own = replace(config, net=net, model=model, train=teacher.train, seed=teacher.seed)
+    own = replace(config, net=net, model=method, train=teacher.train, seed=teacher.seed)
     return replace(own, init=None, tensorboard=False)
 
 
 def _train(job: Job, dataset: Dataset) -> Path:
     folder, config = job.folder / "teacher", _own_config(job.config)
     folder.mkdir(exist_ok=True)
-    keys = ("version", "model", "net", "data", "train", "seed")
+    keys = ("model", "net", "data", "task", "train", "seed", "version")
     write_atomically(folder / "config.yaml", as_yaml(config, keys))
     print(f"\nTraining the teacher in {shown(folder)}")
     fit_into(folder, build_model(config, dataset, "teacher."), config, dataset)

@@ -3,10 +3,13 @@
 import os
 import shlex
 import subprocess
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from bcdl.errors import printable
+from bcdl.tasks.scores import Metrics
+
+_MOST_PARTS = 20
 
 
 def shown(path: Path | str) -> str:
@@ -52,3 +55,18 @@ def dashed(counts: Iterable[int]) -> str:
 def printable_lines(message: object) -> str:
     """As `printable`, for a message that may have several lines."""
     return "\n".join(map(printable, str(message).split("\n")))
+
+
+def print_parts(columns: Mapping[str, Metrics]) -> None:
+    """Each class's recall, or each output's RMSE and R², unless there are too many to read."""
+    figures = {
+        f"{title} {name}": {part: form.format(value) for part, value in values.items()}
+        for name, form in (("recall", "{:.1f}%"), ("rmse", "{:.4g}"), ("r2", "{:.3f}"))
+        for title, metrics in columns.items()
+        if (values := getattr(metrics, name))
+    }
+    parts = list(next(iter(figures.values())))
+    if len(parts) <= _MOST_PARTS:
+        print()
+        rows = ([printable(part), *(each[part] for each in figures.values())] for part in parts)
+        print_table(["", *figures], rows)

@@ -14,11 +14,14 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
-from bcdl.capture.lower import lower
+from bcdl.capture.calls import judged
+from bcdl.capture.lower import NoGraph, lower
 from bcdl.data.dataset import Dataset
 from bcdl.errors import printable, require
+from bcdl.graph.program import Program
 from bcdl.methods.convert import noisy_layers
-from bcdl.runs.build import build_model, class_names, example_of, job_dataset, seed_everything
+from bcdl.runs.build import build_model, seed_everything
+from bcdl.runs.datasets import Interface, example_of, job_dataset
 from bcdl.runs.job import Job
 from bcdl.runs.records import (
     EpochRecord,
@@ -27,14 +30,24 @@ from bcdl.runs.records import (
 from bcdl.runs.schema import Config, flatten
 from bcdl.runs.terminal import command_line, dashed, percent, print_table, shown
 from bcdl.storage import write_atomically
-from bcdl.training.loop import Epoch, fit
-from bcdl.training.metrics import evaluate
+from bcdl.tasks.losses import Losses
+from bcdl.tasks.weighting import class_weights
+from bcdl.training.elbo import Epoch, fit
+from bcdl.training.metrics import evaluate, evaluating
 from bcdl.training.narrow import live_units
+from bcdl.training.recipe import Recipe
+
+_MOST_LINES = 40  # of epochs; a small table takes hundreds
+_TWICE = "The net ends in a {}, which the loss would apply again. Let it return logits."
+_AT_CHANCE = (
+    "The net does no better than a constant answer. Check that the inputs bear on the targets. If "
+    "they do, raise train.epochs, or lower train.kl_weight."
+)
 
 
 def main(job: Job) -> float:
-    error = train(job, job_dataset(job))
-    words = ["compress"]
+    error, has_graph = train(job, job_dataset(job))
+    words = ["compress", *([] if has_graph else ["weights_only=true"])]
     if experiment := job.record.choices.get("experiment"):
         words += ["--config-dir", shown(job.record.config_dir)] if job.record.config_dir else []
         words.append(f"experiment={experiment}")
@@ -42,8 +55,9 @@ def main(job: Job) -> float:
     return error
 
 
-def train(job: Job, dataset: Dataset) -> float:
-    """Trains the job's net, unless that is done already, and returns its validation error."""
+def train(job: Job, dataset: Dataset) -> tuple[float, bool]:
+    """Trains the job's net, unless that is done already. Returns its validation error, and whether
+    it can have a file with its graph."""
     config = job.config
     require(
         not config.tensorboard or find_spec("tensorboard"),
@@ -52,25 +66,56 @@ def train(job: Job, dataset: Dataset) -> float:
     if job.resumed and (job.folder / "checkpoint.pt").exists():
         config = replace(config, init=None)  # the checkpoint has taken its place
     model = build_model(config, dataset)
-    # What compression cannot handle should be named now, not after hours of training.
-    program = lower(model, example_of(dataset), dataset.signature)
-    require(
-        program.output_shape == (dataset.outputs,),
-        f"The net gives outputs of shape {program.output_shape} for each example, but the data "
-        f"has {dataset.outputs} classes. Give its last layer {dataset.outputs} outputs.",
-    )
-    require(
-        not program.ends_in_softmax,
-        "The net ends in a softmax, which the loss would apply again. Let it return logits.",
-    )
+    _check_outputs(model, dataset)
+    program = _graph(job, model, dataset)
     _print_summary(job, model, dataset)
-    result = fit_into(job.folder, model, config, dataset, partial(live_units, program, model))
+    live = partial(live_units, program, model) if program else None
+    result = fit_into(job.folder, model, config, dataset, live)
     print()
     seconds = sum(result.epoch_seconds)
     row = [str(len(result.epochs)), f"{seconds:.1f}"]
     row += [percent(result.val_error), percent(result.test_error)]
     print_table(["epochs", "seconds", "val error", "test error"], [row], left=0)
-    return result.val_error
+    return result.val_error, program is not None
+
+
+def losses_of(recipe: Recipe, dataset: Dataset) -> Losses:
+    labels, task = dataset.train.labels, dataset.task
+    weights = class_weights(recipe.class_weights, task, dataset.outputs, labels.cpu().numpy())
+    variances = labels.var(0).clamp(min=1e-30) if task.kind == "regression" else 1.0
+    return Losses(
+        task,
+        variances,
+        None if weights is None else labels.new_tensor(weights, dtype=torch.float32),
+    )
+
+
+@torch.no_grad()
+def _check_outputs(model: nn.Module, dataset: Dataset) -> None:
+    with evaluating(model):
+        outputs = judged(model, dataset.train.at_most(16).batch(slice(None))[0])
+    count, shape = dataset.outputs, tuple(outputs.shape[1:])
+    require(
+        shape == (count,) or (shape, count) == ((), 1),
+        f"The net gives outputs of shape {shape} for each example, but the data calls for "
+        f"{count}. Give its last layer {count} outputs.",
+    )
+    softmax = count > 1 and (outputs >= 0).all() and (outputs.sum(1) - 1).abs().max() < 1e-5
+    require(not (softmax and dataset.task.has_classes), _TWICE.format("softmax"))
+
+
+def _graph(job: Job, model: nn.Module, dataset: Dataset) -> Program | None:
+    """What a file with a graph cannot hold should be said now, not after hours of training."""
+    try:
+        program = lower(model, example_of(dataset), dataset.signature)
+    except NoGraph as refusal:
+        if job.record.command == "run" and not job.config.weights_only:
+            raise
+        print(f"Note: only a weights-only file will be possible. {printable(refusal)}")
+        return None
+    yes_or_no = dataset.task.kind in ("binary", "multilabel")
+    require(not (yes_or_no and program.ends_in_sigmoid), _TWICE.format("sigmoid"))
+    return program
 
 
 def fit_into(
@@ -84,11 +129,13 @@ def fit_into(
     if (folder / "train.json").exists():
         return TrainRecord.read(folder / "train.json")
     seed_everything(config.seed)
+    recipe = config.train.suited_to(len(dataset.train))
     progress = fit(
         model,
         dataset.train,
         dataset.val,
-        config.train,
+        recipe,
+        losses=losses_of(recipe, dataset),
         seed=config.seed,
         checkpoint=folder / "checkpoint.pt",
         live_units=live,
@@ -96,23 +143,29 @@ def fit_into(
     epochs = []
     for epoch in _logged(progress, folder / "tensorboard") if config.tensorboard else progress:
         epochs.append(epoch)
+        if (recipe.epochs - len(epochs)) % -(-recipe.epochs // _MOST_LINES):
+            continue
         tqdm.write(
-            f"  epoch {len(epochs)}/{config.train.epochs}  loss {epoch.loss:.4f}  "
+            f"  epoch {len(epochs)}/{recipe.epochs}  loss {epoch.loss:.4f}  "
             f"KL {epoch.kl:.4g}  val error {percent(epoch.val_error)}  "
             + (f"units {dashed(epoch.units.values())}  " if epoch.units else "")
             + f"{epoch.seconds:.1f} s"
         )
-    test = evaluate(model, dataset.test)
-    result = TrainRecord(
-        test_error=test.error,
-        val_error=evaluate(model, dataset.val).error,
+    val, test = (evaluate(model, split, dataset.task) for split in (dataset.val, dataset.test))
+    if val.at_chance and epochs:
+        print(f"Note: {_AT_CHANCE}")
+    interface = Interface.of_data(dataset)
+    result = TrainRecord.of(
+        dataset.task,
+        val,
+        test,
         epoch_seconds=[epoch.seconds for epoch in epochs],
         epochs=[EpochRecord(**asdict(epoch)) for epoch in epochs],
-        calibration=test.calibration,
         threshold=next(iter(noisy_layers(model).values())).threshold,
-        input_shape=list(dataset.signature.net_shape),
+        input_shape=interface.shape,
         pixels=dataset.signature.pixels,
-        class_names=class_names(dataset),
+        feature_names=interface.features,
+        class_names=interface.names,
         data_hash=dataset.fingerprint,
     )
     _write_posterior(folder / "posterior.npz", model)
@@ -153,8 +206,13 @@ def _print_summary(job: Job, model: nn.Module, dataset: Dataset) -> None:
     print(f"Training{printable(chosen)} in {shown(job.home)}")
     print(
         f"Examples: {len(dataset.train):,} train, {len(dataset.val):,} validation, "
-        f"{len(dataset.test):,} test. Device: {record.device}. Threads: {record.threads}.\n"
+        f"{len(dataset.test):,} test. Device: {record.device}. Threads: {record.threads}."
     )
+    weights = losses_of(job.config.train, dataset).weights
+    weighted = (
+        "" if weights is None else f", with train.class_weights={job.config.train.class_weights}"
+    )
+    print(f"Task: {dataset.task.kind}{printable(weighted)}.\n")
     layers = noisy_layers(model)
     rows = [
         [name, " x ".join(map(str, layer.weight.shape)), f"{layer.weight.numel():,}"]

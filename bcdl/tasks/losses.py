@@ -8,6 +8,8 @@ from torch import Tensor
 
 from bcdl.tasks.task import LEAST_ODDS, Task
 
+LEAST_NOISE = 1e-4  # a regression is never taken to explain more than the rest of its variance
+
 
 @dataclass(frozen=True, eq=False)
 class Losses:
@@ -27,6 +29,20 @@ class Losses:
             return (rows + LEAST_ODDS).log()
         return rows.logit(LEAST_ODDS)
 
+    def chances(self, outputs: Tensor) -> Tensor:
+        """The outputs as probabilities, in their own shape. A regression's stay as they are."""
+        if self.task.probabilities or self.task.kind == "regression":
+            return outputs
+        if self.task.kind == "classification":
+            return outputs.softmax(-1 if self.task.last_axis else 1)
+        return outputs.sigmoid()
+
+    def answers(self, outputs: Tensor) -> Tensor:
+        """What the model says, shaped as targets are."""
+        if self.task.kind == "classification":
+            return outputs.argmax(-1 if self.task.last_axis else 1)
+        return outputs if self.task.kind == "regression" else (self.chances(outputs) > 0.5).float()
+
     def fit(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The mean negative log-likelihood of the targets, less a constant."""
         task, rows = self.task, self.logits(outputs)
@@ -34,11 +50,22 @@ class Losses:
         if task.kind == "regression":
             return ((rows - targets).square() / (2 * self.variances)).mean()
         if task.kind == "classification":
-            return F.cross_entropy(rows, targets, self.weights)
+            return F.cross_entropy(rows, targets.long(), self.weights)
         targets, weights = targets.view_as(rows).to(rows.dtype), None
         if self.weights is not None:
-            weights = torch.lerp(*self.weights.view(2, -1), targets)
+            weights = torch.lerp(self.weights[0], self.weights[1], targets)
         return F.binary_cross_entropy_with_logits(rows, targets, weights)
+
+    def likelihood(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """As `fit`, but summed over a row's outputs, as the evidence bound needs it. Regression
+        takes the variances that explain this batch best, which leaves half their logs."""
+        if self.task.has_classes:
+            return self.fit(outputs, targets)
+        rows = self.task.rows(outputs)
+        if self.task.kind == "multilabel":
+            return self.fit(outputs, targets) * rows.shape[1]
+        misses = (rows - self.task.target_rows(targets, outputs)).square().mean(0)
+        return (misses / self.variances + LEAST_NOISE).log().sum() / 2
 
     def imitation(self, outputs: Tensor, taught: Tensor, heat: float = 1.0) -> Tensor:
         """The mean KL divergence of these outputs from a teacher's. Heat softens both, and the

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +30,11 @@ class Part:
 
     error: float  # percent, as `Metrics.error`
     count: int  # the answers that it is measured on
+    kind: Literal["class", "output"] = "class"
+
+    def joined(self, other: "Part") -> "Part":
+        count = self.count + other.count
+        return Part((self.error * self.count + other.error * other.count) / count, count, self.kind)
 
 
 @dataclass(frozen=True)
@@ -47,18 +52,15 @@ class Scores:
 
     @property
     def at_chance(self) -> bool:
-        """Whether a constant answer is as good, both overall and class by class."""
-        balanced = self.metrics.balanced_error
-        sides = len(self.parts) if len(self.parts) == len(self.metrics.recall or ()) else 2
-        even = balanced is None or balanced >= 100 * (1 - 1 / sides) - 1e-9
-        return self.error >= self.blind_error - 1e-9 and (even or self._barely_better(sides))
-
-    def _barely_better(self, sides: int) -> bool:
-        """Within two standard errors of guessing, class by class."""
-        chance = 1 / sides
+        """Whether a constant answer is as good, both overall and class by class. A detector of a
+        rare class may well make more errors than a constant, and yet be far from chance."""
+        if self.error < self.blind_error - 1e-9 or self.metrics.balanced_error is None:
+            return self.error >= self.blind_error - 1e-9
+        labels = len(self.parts) > len(self.metrics.recall or ())
+        chance = 1 / (2 if labels else len(self.parts))
         variance = sum(chance * (1 - chance) / part.count for part in self.parts.values())
-        margin = 2 * variance**0.5 / len(self.parts)
-        return (self.metrics.balanced_error or 0) >= 100 * (1 - chance - margin)
+        margin = 2 * variance**0.5 / len(self.parts)  # two standard errors
+        return chance < 1 and self.metrics.balanced_error >= 100 * (1 - chance - margin)
 
 
 def score(task: Task, batches: Iterable[tuple[Array, Array]]) -> Scores:
@@ -130,7 +132,10 @@ def _regression(task: Task, count: Array, sums: Array, squares: Array, misses: A
     def by_name(values: Array) -> dict[str, float]:
         return dict(zip(names, values.tolist(), strict=True))
 
-    parts = {name: Part(100 * share, int(count)) for name, share in by_name(unexplained).items()}
+    parts = {
+        name: Part(100 * share, int(count), "output")
+        for name, share in by_name(unexplained).items()
+    }
     error = float(100 * unexplained.mean())
     nll = float(np.mean(np.log(2 * np.pi * np.e * np.maximum(mse, 1e-14 * variance))) / 2)
     metrics = Metrics(error, rmse=by_name(np.sqrt(mse)), r2=by_name(1 - unexplained))

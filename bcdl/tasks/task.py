@@ -47,10 +47,12 @@ class Task:
         return outputs.reshape(-1, width)
 
     def target_rows(self, targets: Outputs, outputs: Outputs) -> Outputs:
-        """The targets in the order of `rows`."""
-        return (
-            targets.reshape(-1) if self.has_classes else self.rows(targets.reshape(outputs.shape))
-        )
+        """The targets in the order of `rows`. Classes may also come as one-hot rows."""
+        if self.kind == "classification" and targets.shape == outputs.shape:
+            return self.rows(targets).argmax(1)
+        if self.has_classes:
+            return targets.reshape(-1)
+        return self.rows(targets.reshape(outputs.shape))
 
     def log_chances(self, outputs: NDArray[Any]) -> NDArray[Any]:
         """Log-probabilities, with the classes last. A label's two classes are no and yes."""
@@ -62,13 +64,3 @@ class Task:
             rows = np.log(rows.clip(np.finfo(np.float32).tiny))
         rows = rows - rows.max(-1, keepdims=True)
         return rows - np.log(np.exp(rows).sum(-1, keepdims=True))
-
-    def answers(self, outputs: NDArray[Any]) -> NDArray[Any]:
-        """What the model says, as `target_rows` would hold it."""
-        rows = self.rows(outputs)
-        if self.kind == "regression":
-            return rows
-        if self.kind == "classification":
-            return rows.argmax(1)
-        yes = (rows > 0.5 * self.probabilities).astype(np.int64)
-        return yes[:, 0] if self.kind == "binary" else yes

@@ -31,11 +31,13 @@ def load(path: Path) -> dict[str, Any]:
     return state
 
 
-def restore(path: Path, model: nn.Module) -> None:
-    """Loads the trained parameters into `model`."""
+def restore(path: Path, model: nn.Module) -> dict[str, Any]:
+    """Loads the trained parameters into `model`, and returns the whole checkpoint."""
+    state = load(path)
     try:
-        model.load_state_dict(load(path)["model"])
+        model.load_state_dict(state["model"])
     except RuntimeError as error:
         raise BcdlError(
             f"{path} does not fit the net, whose code or data must have changed: {error}"
         ) from error
+    return state

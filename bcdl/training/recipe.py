@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from math import inf
+from typing import Literal
 
 from bcdl.errors import require
 
@@ -16,6 +17,8 @@ class Recipe:
     weight_decay: float = 0.0  # decoupled, on weight means
     kl_weight: float = 1.0  # 1 gives the true ELBO
     warmup_epochs: float | None = None  # the KL's weight rises from 0; if unset, the method's own
+    # auto, balanced, or a weight for each class, in their order or by name
+    class_weights: Literal["auto", "balanced"] | list[float] | dict[str, float] | None = None
     remove_dead: bool = True  # stop computing units once they are pruned
     cuda_graphs: bool = False
 
@@ -27,3 +30,6 @@ class Recipe:
             value = getattr(self, key)
             valid = value is None or 0 <= value < inf
             require(valid, f"train.{key} must be 0 or more, not {value}.")
+
+    def suited_to(self, examples: int) -> "Recipe":
+        return self

@@ -9,18 +9,27 @@ import torch.nn.functional as F
 from torch import nn
 
 import bcdl
+from bcdl.capture.lower import lower
 from bcdl.compression import pipeline, tune
+from bcdl.compression.goal import Goal
+from bcdl.compression.pipeline import Data
 from bcdl.compression.prune import Trained
 from bcdl.compression.quantize import Quantizer
 from bcdl.compression.settings import Settings, Tuning
-from bcdl.compression.summary import estimated_rates, summarise
+from bcdl.compression.subject import Graph
 from bcdl.data import mnist
 from bcdl.graph import interpreter
-from bcdl.training.loop import fit
+from bcdl.runs.summary import estimated_rates, summarise
+from bcdl.tasks.task import Task
+from bcdl.training.elbo import fit
 from bcdl.training.metrics import evaluate, evaluate_file
 from bcdl.training.recipe import Recipe
 
 PLAIN, SHORT = Tuning(epochs=0), Tuning(epochs=3, rate_weight=0.1, lr=0.1)
+
+
+def file(outcome, name):
+    return outcome.candidates[name].file
 
 
 @pytest.fixture(scope="module")
@@ -42,10 +51,11 @@ def model(data):
 
 @pytest.fixture(scope="module")
 def compress(model, data):
-    def run(checkpoint=None, data=data, **settings):
+    def run(checkpoint=None, data=data, teacher=None, **settings):
         example = data.train.batch(slice(0, 2))[0]
-        parts = {"signature": data.signature, "train": data.train, "val": data.val}
-        return pipeline.run(model, example, Settings(**settings), checkpoint=checkpoint, **parts)
+        given = Settings(**settings), Data(data.train, data.val), Goal(knows_loss=True)
+        options = {"signature": data.signature, "checkpoint": checkpoint, "teacher": teacher}
+        return pipeline.run(model, example, *given, **options)
 
     return run
 
@@ -57,7 +67,7 @@ def tuned(compress):
 
 def test_the_summary_is_that_of_the_file_on_disk(tuned, model, data, tmp_path):
     tuned.best.save(tmp_path / "model.bcdl")
-    summary = summarise(tuned, data.val, data.test)
+    summary = summarise(tuned, data).model_dump()
     logits = bcdl.load(tmp_path / "model.bcdl").predict(data.test.inputs[data.test.rows].numpy())
     assert summary["bytes"] == (tmp_path / "model.bcdl").stat().st_size
     assert summary["test_error"] == pytest.approx(
@@ -65,19 +75,22 @@ def test_the_summary_is_that_of_the_file_on_disk(tuned, model, data, tmp_path):
     )
     assert summary["dense_bytes"] == 4 * (197 * 24 + 25 * 10)
     stages = {stage["name"]: stage for stage in summary["stages"]}
-    assert stages["dense"]["test_error"] == evaluate(model, data.test).error
+    assert stages["dense"]["test_error"] == evaluate(model, data.test, Task()).error
     assert stages["pruned"]["test_error"] == stages["shrunk"]["test_error"]
     assert stages["shrunk"]["macs"] < stages["dense"]["macs"]
     assert [name for name, stage in stages.items() if not stage["estimate"]] == ["coded", "tuned"]
 
 
 def test_fine_tuning_makes_the_file_smaller(tuned):
-    assert tuned.best is tuned.tuned
-    assert tuned.tuned.nbytes < 0.8 * tuned.plain.nbytes
+    assert tuned.chosen == "tuned"
+    assert file(tuned, "tuned").nbytes < 0.8 * file(tuned, "plain").nbytes
 
 
 def test_the_plain_method_keeps_the_validation_error(tuned, model, data):
-    assert evaluate_file(tuned.plain, data.val).error <= evaluate(model, data.val).error + 0.1001
+    assert (
+        evaluate_file(file(tuned, "plain"), data.val, Task()).error
+        <= evaluate(model, data.val, Task()).error + 0.1001
+    )
 
 
 def test_the_step_follows_the_posterior(compress, model):
@@ -89,14 +102,16 @@ def test_the_step_follows_the_posterior(compress, model):
 
 
 def test_bias_correction_cancels_the_mean_shift(model, data):
-    trained = Trained.of(model, data.train.batch(slice(0, 2))[0], data.signature)
+    trained = Trained.of(
+        model, Graph(lower(model, data.train.batch(slice(0, 2))[0], data.signature))
+    )
     few = data.train.subset(slice(0, 500))
     x = few.as_stored().batch(slice(None))[0].numpy()
 
     def shift(calibration):
         quantised = Quantizer(trained, trained.dense, calibration).by_deviation(2)
         hidden = []
-        for program in (trained.dense, quantised):
+        for program in (trained.dense.program, quantised.program):
             index, layer = next(iter(program.layers.items()))
             head = replace(
                 program, nodes=program.nodes[: index + 1], output_shape=layer.weights.bias.shape
@@ -109,7 +124,9 @@ def test_bias_correction_cancels_the_mean_shift(model, data):
 
 
 def test_the_papers_rates(model, data):
-    trained = Trained.of(model, data.train.batch(slice(0, 2))[0], data.signature)
+    trained = Trained.of(
+        model, Graph(lower(model, data.train.batch(slice(0, 2))[0], data.signature))
+    )
     widths = [4 + np.ceil(-np.log2(model[i].posterior().variance.mean().item())) for i in (2, 4)]
     total = 196 * 24 + 240
     assert estimated_rates(trained, trained.dense) == pytest.approx(
@@ -129,7 +146,10 @@ def test_a_size_budget_is_met_and_used(compress, options):
 @pytest.mark.parametrize("options", [PLAIN, SHORT], ids=["plain", "tuned"])
 def test_an_error_budget_is_met_and_used(compress, model, data, options):
     loose, usual = compress(max_error_increase=4, tune=options), compress(tune=options)
-    assert evaluate_file(loose.best, data.val).error <= evaluate(model, data.val).error + 4.0001
+    assert (
+        evaluate_file(loose.best, data.val, Task()).error
+        <= evaluate(model, data.val, Task()).error + 4.0001
+    )
     assert loose.best.nbytes < usual.best.nbytes
 
 
@@ -142,29 +162,25 @@ def test_a_budget_that_cannot_be_met_names_the_nearest(compress):
 
 def test_a_fixed_width_holds_through_fine_tuning(compress):
     outcome = compress(bits=3, tune=SHORT)
-    for file in (outcome.plain, outcome.tuned):
-        assert max(np.abs(op.weights.values).max() for op in file.program.layers.values()) == 3
+    for each in outcome.candidates.values():
+        assert max(np.abs(op.weights.values).max() for op in each.file.program.layers.values()) == 3
 
 
 def test_a_price_on_multiply_adds_lowers_them(compress):
     free, priced = (compress(max_bytes=700, tune=replace(SHORT, mac_weight=w)) for w in (0, 3))
-    assert priced.tuned.macs < 0.8 * free.tuned.macs
+    assert file(priced, "tuned").macs < 0.8 * file(free, "tuned").macs
 
 
-def test_distillation_follows_the_teacher(model, data):
-    shifted = 10.0 * F.one_hot((data.train.labels + 1) % 10)
-    outcome = pipeline.run(
-        model,
-        data.train.batch(slice(0, 2))[0],
-        Settings(max_bytes=5000, tune=Tuning(epochs=4, distill=1, lr=0.5, rate_weight=0.01)),
-        signature=data.signature,
-        train=data.train,
-        val=data.val,
-        teacher=shifted,
+def test_distillation_follows_the_teacher(compress, model, data):
+    shifted = bcdl.freeze(model, prune=False)
+    shifted.register_forward_hook(
+        lambda _, __, logits: 10.0 * F.one_hot((logits.argmax(1) + 1) % 10, 10)
     )
+    options = Tuning(epochs=4, distill=1, lr=0.5, rate_weight=0.01)
+    outcome = compress(teacher=shifted, max_bytes=5000, tune=options)
     taught = replace(data.val, targets=(data.val.targets + 1) % 10)
-    assert evaluate_file(outcome.tuned, taught).error < 40
-    assert outcome.best is outcome.plain  # validation data saw through it
+    assert evaluate_file(file(outcome, "tuned"), taught, Task()).error < 40
+    assert outcome.chosen != "tuned"  # validation data saw through it
 
 
 def test_interrupted_fine_tuning_resumes_to_the_same_bytes(compress, tuned, tmp_path, monkeypatch):
@@ -172,23 +188,33 @@ def test_interrupted_fine_tuning_resumes_to_the_same_bytes(compress, tuned, tmp_
 
     def save_and_stop(path, state):
         save(path, state)
-        raise KeyboardInterrupt
+        if state["runs"][SHORT.rate_weight]["round"]:
+            raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
         patch.setattr(tune.checkpoints, "save", save_and_stop)
         for _ in range(2):
             with pytest.raises(KeyboardInterrupt):
                 compress(tmp_path / "tuning.pt", tune=SHORT)
-    assert compress(tmp_path / "tuning.pt", tune=SHORT).tuned.content == tuned.tuned.content
+    assert (
+        file(compress(tmp_path / "tuning.pt", tune=SHORT), "tuned").content
+        == file(tuned, "tuned").content
+    )
 
 
 def test_a_checkpoint_of_another_net_is_not_resumed(compress, tuned, tmp_path):
     compress(tmp_path / "tuning.pt", threshold=0, tune=replace(SHORT, epochs=1))
-    assert compress(tmp_path / "tuning.pt", tune=SHORT).tuned.content == tuned.tuned.content
+    assert (
+        file(compress(tmp_path / "tuning.pt", tune=SHORT), "tuned").content
+        == file(tuned, "tuned").content
+    )
 
 
 def test_fine_tuning_runs_on_each_device(compress, model, data, device):
     outcome = compress(
         data=data.to(device), tune=replace(SHORT, distill=0.5, mac_weight=0.01, dropout=0.02)
     )
-    assert evaluate_file(outcome.tuned, data.val).error < evaluate(model, data.val).error + 3
+    assert (
+        evaluate_file(file(outcome, "tuned"), data.val, Task()).error
+        < evaluate(model, data.val, Task()).error + 3
+    )

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 from bcdl.compression import soft
 from bcdl.graph.limits import MAX_MAGNITUDE
-from bcdl.graph.ops import Dense
 from bcdl.graph.weights import FloatWeights
 
 STEP = 0.25
@@ -15,7 +15,7 @@ STEP = 0.25
 def soft_layer(hard, limit):
     values = np.random.default_rng(0).normal(0, 2, (5, 7)).astype(np.float32)
     weights = FloatWeights(values, np.float32([STEP]), np.zeros(5, np.float32), STEP)
-    return soft.SoftLayer(Dense(weights), hard, price=0.1, limit=limit)
+    return soft.SoftWeights(weights, hard, price=0.1, limit=limit)
 
 
 @pytest.mark.parametrize("limit", [MAX_MAGNITUDE, 2])
@@ -23,7 +23,7 @@ def test_soft_gradients(limit, monkeypatch):
     layer, noise, x = soft_layer(False, limit), torch.rand(5, 7) - 0.5, torch.randn(3, 7)
     monkeypatch.setattr(soft, "_uniform_like", lambda q, width: noise * width)
     layer.log_width.data.fill_(0.2)
-    layer(x).square().sum().backward()
+    F.linear(x, *layer()).square().sum().backward()
 
     q, log_width = (p.detach().clone().requires_grad_() for p in (layer.q, layer.log_width))
     width = log_width.exp()
@@ -41,14 +41,15 @@ def test_soft_gradients(limit, monkeypatch):
 
 def test_a_hard_layer_computes_with_the_integers_that_are_stored():
     layer, x = soft_layer(True, 2), torch.randn(3, 7)
-    torch.testing.assert_close(layer(x), x @ (STEP * layer.q.round().clamp(-2, 2)).T)
+    torch.testing.assert_close(F.linear(x, *layer()), x @ (STEP * layer.q.round().clamp(-2, 2)).T)
 
 
 def test_a_new_width_changes_the_step_and_not_the_weights():
     layer = soft_layer(False, MAX_MAGNITUDE)
+    before = layer.weights().real
     layer.log_width.data.fill_(np.log(2))
     assert layer.weights().step == pytest.approx(2 * STEP)
-    np.testing.assert_allclose(layer.weights().real, layer.op.weights.real, rtol=1e-6)
+    np.testing.assert_allclose(layer.weights().real, before, rtol=1e-6)
 
 
 def test_the_noise_is_uniform_and_new_for_each_weight_of_a_row():

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 import bcdl
@@ -58,9 +57,10 @@ def test_doubles_columns_and_inference_mode_give_the_same_file(x):
     ("spoil", "message"),
     [
         (lambda x, y: (x, y + 1), "classes from 0 to 2.*from 1 to 3"),
-        (lambda x, y: (x, y.float()), "Give classes as integers"),
-        (lambda x, y: (x, F.one_hot(y)), "argmax"),
-        (lambda x, y: (x, F.one_hot(y).float()), "argmax"),
+        (lambda x, y: (x, y + 0.5), "cannot be compared with targets of shape"),
+        (lambda x, y: (x, y[1:]), "600 inputs beside 599 targets"),
+        (lambda x, y: (x[:, 1:], y), r"shape \(5,\), but example_input has \(6,\)"),
+        (lambda x, y: x, "as calibration"),
         (lambda x, y: (x / 0, y), "NaN or infinity"),
     ],
 )
@@ -87,16 +87,18 @@ def test_a_fine_step_holds_through_tuning(x, fixed):
         net,
         x,
         Settings(**fixed, tune=options),
-        train=Examples.whole(x, exact + 0.1),
-        val=Examples.whole(x, exact + 0.1),
+        pipeline.Data(*[Examples.whole(x, exact + 0.1)] * 2),
     )
-    assert np.linalg.norm(stages.tuned.predict(x) - exact.numpy()) < 0.002 * exact.norm()
+    assert (
+        np.linalg.norm(stages.candidates["tuned"].file.predict(x) - exact.numpy())
+        < 0.002 * exact.norm()
+    )
 
 
 def test_a_useless_result_is_pointed_out(x):
     net = net_of(3)
     y = net(x).argmax(1)
-    with pytest.warns(UserWarning, match="adds .* points of validation error"):
+    with pytest.warns(UserWarning, match=r"much worse.*Worst: class.*bits=2"):
         bcdl.compress(net, x, val_data=(x, y), bits=2)
     with pytest.warns(UserWarning, match="no better than a constant"):
         bcdl.compress(net, x, val_data=(x, (y + 1) % 3))

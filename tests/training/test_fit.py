@@ -13,7 +13,7 @@ from bcdl.data.examples import Examples
 from bcdl.errors import BcdlError
 from bcdl.methods.convert import convert, kl
 from bcdl.training import checkpoint
-from bcdl.training.loop import fit
+from bcdl.training.elbo import fit
 from bcdl.training.narrow import live_units
 from bcdl.training.recipe import Recipe
 
@@ -124,3 +124,11 @@ def test_both_layouts_give_the_same_outputs_and_gradients():
         y = model(x.to(memory_format=layout))
         results.append((y, torch.autograd.grad(y.square().sum(), [*model.parameters()])))
     torch.testing.assert_close(*results)
+
+
+def test_weight_decay_spares_biases():
+    data, model = examples(16), convert(dense(), "none")
+    before = copy.deepcopy(model)
+    list(fit(model, data, data, Recipe(1, batch_size=8, lr=1e-6, weight_decay=1e5)))
+    assert model[1].weight.norm() < 0.9 * before[1].weight.norm()
+    torch.testing.assert_close(model[1].bias, before[1].bias, atol=1e-5, rtol=0)

@@ -7,9 +7,10 @@ from torch import nn
 
 from bcdl.data.examples import Examples
 from bcdl.methods.convert import constrain, convert, kl
-from bcdl.training import loop
+from bcdl.training import elbo
+from bcdl.training.adam import Adam
 from bcdl.training.recipe import Recipe
-from bcdl.training.stepper import Stepper, adam
+from bcdl.training.stepper import Stepper
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 METHODS = ["bayes_compression", "bayes_horseshoe", "sparse_vd"]
@@ -34,7 +35,7 @@ def test_steps_equal_those_of_plain_adamw(device):
             {"params": [*net[3].parameters()], "peak": 0.03, "weight_decay": 0.0},
         ]
 
-    step = Stepper(lambda x, y: F.cross_entropy(ours(x), y)[None], adam(groups(ours), device), True)
+    step = Stepper(lambda x, y: F.cross_entropy(ours(x), y)[None], Adam(groups(ours), device), True)
     oracle, total = torch.optim.AdamW(groups(plain)), 0
     for rate in (1, 0.9, 0.5, 0.7, 0.2, 0.1):
         x, y = batch(8, device)
@@ -47,7 +48,7 @@ def test_steps_equal_those_of_plain_adamw(device):
         oracle.step()
         total += loss.item()
     torch.testing.assert_close(ours.state_dict(), plain.state_dict(), rtol=1e-4, atol=1e-4)
-    assert (step.totals[0].item(), step.good_steps.item()) == (pytest.approx(total, rel=1e-4), 6)
+    assert (step.totals[0].item(), step.lost.item()) == (pytest.approx(total, rel=1e-4), 0)
 
 
 @needs_gpu
@@ -65,7 +66,7 @@ def test_a_cuda_graph_takes_the_steps_that_eager_mode_takes(method):
             return (F.cross_entropy(model(x.double()), y) + kl(model) / 100)[None].float()
 
         step = Stepper(
-            objective, adam([{"params": [*model.parameters()], "peak": 0.01}], cuda), graphs
+            objective, Adam([{"params": [*model.parameters()], "peak": 0.01}], cuda), graphs
         )
         torch.manual_seed(1)
         for number, (x, y) in enumerate(batches):
@@ -89,10 +90,10 @@ def test_an_epochs_steps_never_wait_for_the_gpu(method, graphs, monkeypatch):
         guarded.append(3 <= len(guarded) + 1 < 11)
         torch.cuda.set_sync_debug_mode("error" if guarded[-1] else "default")
 
-    monkeypatch.setattr(loop, "constrain", guard_from_the_capture_to_the_last_step)
+    monkeypatch.setattr(elbo, "constrain", guard_from_the_capture_to_the_last_step)
     model = convert(small_net(), method).cuda()
     try:
-        list(loop.fit(model, data, data, Recipe(1, batch_size=8, cuda_graphs=graphs)))
+        list(elbo.fit(model, data, data, Recipe(1, batch_size=8, cuda_graphs=graphs)))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert sum(guarded) == 8

@@ -1,0 +1,86 @@
+"""`bcdl inspect`: what a file takes and gives, and where its bytes go."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from bcdl.codec.state import State
+from bcdl.errors import printable
+from bcdl.graph.program import Program
+from bcdl.graph.shrink import unused_inputs
+from bcdl.graph.weights import Weights
+from bcdl.runs.files import open_model
+from bcdl.runs.schema import Config
+from bcdl.runs.terminal import print_table, shown
+from bcdl.tasks.task import Task
+
+_MOST_NAMES = 40
+
+
+def main(config: Config) -> None:
+    model = open_model(config.file)
+    stored = model.stored
+    kind = "weights only" if isinstance(stored, State) else "with its graph"
+    print(f"{shown(str(config.file))}: {model.nbytes:,} bytes, format {model.content[2]}, {kind}\n")
+    print(f"Task: {_task(model.task)}")
+    layers = _of_state(stored) if isinstance(stored, State) else _of_program(stored)
+    rows = [
+        [
+            printable(name),
+            _shape(shape),
+            f"{np.count_nonzero(weights.values):,}",
+            str(weights.bits),
+            f"{size:,}",
+            f"{8 * size / weights.values.size:.2f}",
+        ]
+        for (name, shape, weights), size in zip(layers, model.layer_bytes, strict=True)
+    ]
+    rest = ["all else", "", "", "", f"{model.nbytes - sum(model.layer_bytes):,}", ""]
+    print()
+    header = ["layer", "shape", "nonzero", "bits", "bytes", "coded bits a weight"]
+    print_table(header, [*rows, rest], left=2)
+
+
+def _task(task: Task | None) -> str:
+    if task is None:
+        return "not stated"
+    gives = "values" if task.kind == "regression" else "logits"
+    names = f", of {_listed(task.names)}" if task.names else ""
+    return f"{task.kind}, as {'probabilities' if task.probabilities else gives}{names}"
+
+
+def _of_program(program: Program) -> list[tuple[str, Sequence[int], Weights]]:
+    signature = program.signature
+    names = [f"{printable(key)}: " for key in program.keywords] or [""] * len(program.input_shapes)
+    inputs = (name + _shape(shape) for name, shape in zip(names, program.input_shapes, strict=True))
+    print(f"Takes: {', '.join(inputs)}{', as pixels from 0 to 255' if signature.pixels else ''}")
+    if usual := signature.usual:
+        print(f"Usual inputs: about {usual.low:.3g} to {usual.high:.3g}, mean {usual.mean:.3g}")
+    unused = unused_inputs(program)[0].ravel()
+    if features := signature.feature_names:
+        print(f"Features: {_listed(features)}")
+        print(f"Pruned away: {_listed(np.array(features)[unused].tolist()) or 'none'}")
+    elif unused.any():
+        print(f"Pruned away: {unused.sum():,} of {len(unused):,} input values")
+    print(f"Gives: {', '.join(map(_shape, program.output_shapes))}")
+    print(f"Work: {len(program.nodes):,} ops, {program.macs:,} multiply-adds")
+    return [
+        (f"{index} {type(layer).__name__}", layer.weights.values.shape, layer.weights)
+        for index, layer in program.layers.items()
+    ]
+
+
+def _of_state(state: State) -> list[tuple[str, Sequence[int], Weights]]:
+    dtypes = dict.fromkeys(entry.dtype for entry in state.entries)
+    print(f"Holds: {len(state.entries):,} tensors of {', '.join(dtypes)}")
+    print("Takes and gives: what the model's own class does, after load_into")
+    return [(" = ".join(w.names), w.shape, weights) for w, _, _, weights in state.layers.values()]
+
+
+def _shape(shape: Iterable[int]) -> str:
+    return " x ".join(map(str, shape)) or "one number"
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMES:,} more" if names[_MOST_NAMES:] else ""
+    return printable(", ".join(names[:_MOST_NAMES])) + more

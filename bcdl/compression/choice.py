@@ -1,0 +1,120 @@
+"""Which of the files is kept, and what has to be said about it."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from bcdl.compression.judge import Judge
+from bcdl.compression.settings import Settings
+from bcdl.compression.subject import Subject
+from bcdl.errors import BcdlError, require
+from bcdl.model import CompressedModel
+from bcdl.tasks.check import Check, Worst, losses_by_part
+
+USUAL_POINTS = 0.5  # that a smaller file may be behind the best one, when no budget is given
+_USUAL_SLACKS = 2  # and the divergence that it may have, as a multiple of the plain method's
+# A file is much worse if it doubles the error, by points within these bounds, or if one class or
+# output loses this many.
+_NOTABLE_POINTS, _NOTABLE_PART_POINTS = (2, 5), 10
+
+
+class Candidate(NamedTuple):
+    made: Subject  # with each layer's origin
+    file: CompressedModel
+    decoded: Subject  # what is judged
+
+    @classmethod
+    def of(cls, subject: Subject) -> "Candidate":
+        file = CompressedModel(subject.encode().content)
+        return cls(subject, file, subject.with_stored(file.stored))
+
+
+def acceptable(subject: Subject, judge: Judge, best: float) -> bool:
+    """Without a budget: whether it is about as good as a file that adds `best` points."""
+    close = judge(subject).divergence <= _USUAL_SLACKS * judge.slack * judge.trust
+    accurate = not judge.labelled or judge.points(subject) <= best + USUAL_POINTS
+    return close and accurate and judge.keeps_parts(subject, USUAL_POINTS)
+
+
+def choose(candidates: Mapping[str, Candidate], settings: Settings, judge: Judge | None) -> str:
+    """The most accurate file within a size budget, the smallest within the error's, and with
+    neither, the smallest that is about as good as the best."""
+    subjects = {name: c.decoded for name, c in candidates.items() if not c.decoded.is_constant}
+    sizes = {name: candidates[name].file.nbytes for name in subjects}
+    if max_bytes := settings.max_bytes:
+        smallest = min(sizes.values())
+        subjects = {name: each for name, each in subjects.items() if sizes[name] <= max_bytes}
+        require(
+            subjects,
+            f"No working model fits in max_bytes={max_bytes}. The nearest was {smallest} bytes.",
+        )
+    if judge is None:
+        return next(iter(subjects))
+
+    allowed = settings.max_error_increase
+
+    def rank(name: str) -> tuple[bool, float, float]:
+        quality = judge(subjects[name])
+        by_metric = judge.labelled or judge.goal.metric is not None
+        lost_a_part = not judge.keeps_parts(subjects[name], max(allowed or 0, USUAL_POINTS))
+        smooth = quality.loss if judge.goal.knows_loss else quality.divergence
+        return lost_a_part, judge.increase(subjects[name]) * by_metric, smooth
+
+    if allowed is not None:
+        nearest = min(subjects, key=lambda name: judge.increase(subjects[name]))
+        if judge.increase(subjects[nearest]) > allowed:
+            raise BcdlError(
+                f"No model stays within max_error_increase={allowed}. The nearest added "
+                f"{judge.increase(subjects[nearest]):.2f} points, at {sizes[nearest]} bytes."
+            )
+        subjects = {
+            name: each for name, each in subjects.items() if judge.increase(each) <= allowed
+        }
+    best = min(subjects, key=rank)
+    if max_bytes:
+        return best
+    if allowed is not None:
+        return min(subjects, key=lambda name: (rank(name)[0], sizes[name]))
+    points = judge.points(subjects[best])
+    good = [name for name, each in subjects.items() if acceptable(each, judge, points)]
+    return min(good or [best], key=sizes.__getitem__)
+
+
+def last_check(subject: Subject, judge: Judge | None, allowed: float | None) -> Check:
+    if judge is None:
+        return Check("unchecked")
+    before, after = judge.baseline, judge(subject)
+    losses = losses_by_part(before.parts, after.parts)
+    name = max(losses, key=losses.__getitem__, default=None)
+    worst = None
+    if name is not None:
+        worst = Worst(
+            name, before.parts[name].kind, before.parts[name].error, after.parts[name].error
+        )
+    low, high = _NOTABLE_POINTS
+    notable = min(max(before.scores.error, low), high) if judge.labelled else 2 * high
+    notable = max(notable, 0 if callable(judge.goal.metric) else allowed or 0)
+    close = after.scores.error - before.scores.error <= notable + 1e-9
+    close = close and max(losses.values(), default=0) <= max(_NOTABLE_PART_POINTS, 2 * notable)
+    figures = len(judge.val.examples), judge.labelled, before.scores.error, after.scores.error
+    if judge.labelled and before.scores.at_chance:
+        return Check("chance", *figures, worst)
+    return Check("close" if close else "worse", *figures, worst)
+
+
+def warnings_of(check: Check, settings: Settings) -> Iterator[str]:
+    if check.verdict == "unchecked":
+        yield f"{check} Give data, or inputs without labels as calibration."
+    elif check.verdict == "chance":
+        yield (
+            "Even uncompressed, the model does no better than a constant answer. Check that the "
+            "inputs are scaled and the targets numbered as in its training. If they are, train it "
+            "more, on more data, or with less weight on the KL (train.kl_weight)."
+        )
+    elif check.verdict == "worse":
+        keys = ("max_bytes", "bits", "step", "threshold", "max_error_increase")
+        given = [f"{key}={value}" for key in keys if (value := getattr(settings, key)) is not None]
+        cause = " and ".join(given) or "too little data to choose on"
+        yield (
+            f"The file is much worse than the model. {check} The likely cause is {cause}. "
+            + ("Loosen that, or tune for more epochs." if given else "Give more, or try bits=8.")
+        )

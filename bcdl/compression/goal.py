@@ -1,0 +1,155 @@
+"""What compression has to keep, and working that out from a model's outputs and its targets."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from bcdl.capture.calls import Inputs, call, judged
+from bcdl.compression.subject import Subject
+from bcdl.data.examples import Source
+from bcdl.errors import BcdlError, require
+from bcdl.tasks.task import IGNORED, Kind, Task
+
+Loss = Callable[[Tensor, Tensor], Tensor]  # (outputs, targets) -> the mean over the batch
+Metric = Literal["error", "balanced_error"] | Callable[[Tensor, Tensor], float]
+
+_SAMPLE = 1024  # examples that the task is read from
+_ASK = "Say which it is with task=classification, binary, multilabel or regression."
+
+
+@dataclass(frozen=True)
+class Goal:
+    """Unless the loss that the model was trained with is known, its own outputs are followed.
+    That keeps its behaviour whatever the loss was: weighted, focal, a quantile's."""
+
+    kind: Kind | None = None  # inferred if None
+    names: tuple[str, ...] = ()
+    metric: Metric | None = None
+    loss: Loss | None = None
+    class_weights: Any = None  # as `tasks.weighting.class_weights` takes them
+    knows_loss: bool = False  # it is `loss`, or else the task's own with `class_weights`
+
+
+@torch.no_grad()
+def task_of(
+    model: nn.Module, subject: Subject, example: Inputs, data: Source | None, goal: Goal
+) -> Task | None:
+    """None where there are no targets, and the outputs could be anything."""
+    x, y = (example, None) if data is None else data.batch(_first_batch(data))
+    outputs = judged(model, x)
+    require(
+        outputs.is_floating_point() and outputs.dim(),
+        "The model's first output must be a "
+        f"batch of floats, such as logits, but is {outputs.dtype} of shape {tuple(outputs.shape)}.",
+    )
+    task = Task("classification", goal.names, last_axis=_ends_in_channels(subject, outputs, y))
+    rows, kind = task.rows(outputs), goal.kind
+    sums_to_one = rows.shape[1] > 1 and _are_distributions(rows)
+    chances = subject.ends_in_sigmoid or (len(rows) >= 32 and _look_like_chances(rows))
+    if kind is None and y is None:
+        named = isinstance(output := call(model, x), Mapping) and "logits" in output
+        if not (sums_to_one or _are_distributions(rows.exp()) or named) or rows.shape[1] < 2:
+            return None
+        kind = "classification"
+    elif kind is None:
+        assert y is not None
+        kind = _kind(task, outputs, y, chances, sums_to_one, goal.loss is not None)
+    if kind in ("binary", "classification"):  # one unit, or one for each of the two classes
+        require(
+            kind != "binary" or rows.shape[1] <= 2,
+            f"task=binary needs one output, but the model has {rows.shape[1]}. {_ASK}",
+        )
+        kind = "binary" if rows.shape[1] == 1 else "classification"
+    probabilities = {"classification": sums_to_one, "regression": False}.get(kind, chances)
+    return replace(task, kind=kind, probabilities=probabilities)
+
+
+def fits(task: Task, outputs: Tensor, targets: Tensor) -> bool:
+    """Whether the task can score these outputs by these targets."""
+    answers = len(task.rows(outputs)) if task.has_classes else outputs.numel()
+    return targets.numel() in (answers, outputs.numel())
+
+
+def check_targets(task: Task, outputs: Tensor, targets: Tensor) -> None:
+    """Refuses a batch's targets if the outputs cannot be compared with them."""
+    shapes = [tuple(tensor.shape[1:]) for tensor in (outputs, targets)]
+    require(
+        fits(task, outputs, targets),
+        f"For {task.kind}, outputs of shape {shapes[0]} cannot be compared with targets of shape "
+        f"{shapes[1]}. Give targets that fit, name another task, or pass a loss.",
+    )
+    if task.kind == "regression":
+        return
+    known = task.target_rows(targets, outputs)
+    known = known[known != IGNORED]
+    top = task.width(shapes[0]) - 1 if task.kind == "classification" else 1
+    if len(known):
+        lowest, highest = known.min().item(), known.max().item()
+        whole = task.kind != "classification" or bool((known % 1 == 0).all())
+        require(
+            whole and 0 <= lowest <= highest <= top,
+            f"For {task.kind}, targets are classes from 0 to {top}. These run from {lowest:g} to "
+            f"{highest:g}. Number the classes from 0, or name another task.",
+        )
+
+
+def _first_batch(data: Source) -> Tensor:
+    """Spread over the data, which may be sorted by class."""
+    size = min(_SAMPLE, 4 * data.batch_size)
+    order = torch.arange(0, len(data), -(-len(data) // size), device=data.device)
+    return max(data.split(order, size), key=len)
+
+
+def _ends_in_channels(subject: Subject, outputs: Tensor, targets: Tensor | None) -> bool:
+    """Whether outputs at many positions are (tokens, channels), and not (channels, ...)."""
+    if outputs.dim() < 3:
+        return False
+    first, last = outputs.shape[2:], outputs.shape[1:-1]
+    if targets is not None and first != last and targets.shape[1:] in (first, last):
+        return targets.shape[1:] == last
+    shapes = [weights.values.shape for weights in subject.weights.values()]
+    filters = {shape[0] for shape in shapes if prod(shape[2:]) > 1}
+    return outputs.shape[-1] in {shape[0] for shape in shapes} and outputs.shape[1] not in filters
+
+
+def _are_distributions(rows: Tensor) -> bool:
+    return bool((rows >= 0).all() and ((rows.sum(1) - 1).abs() < 1e-3).all())
+
+
+def _look_like_chances(rows: Tensor) -> bool:
+    return bool(0 <= rows.min() < 0.25 and rows.max() <= 1)
+
+
+def _kind(
+    task: Task, outputs: Tensor, targets: Tensor, chances: bool, softmax: bool, own_loss: bool
+) -> Any:
+    rows = task.rows(outputs)
+    if targets.numel() != outputs.numel():
+        numbers = targets.numel() == len(rows) and bool((targets % 1 == 0).all())
+        if numbers and not (own_loss and targets.is_floating_point()):
+            return "classification"
+        return "regression"  # which `check_targets` refuses, unless the loss knows better
+    wanted = task.rows(targets.reshape(outputs.shape)).float()
+    explains = (rows - wanted).square().mean() < wanted.var(0, correction=0).mean()
+    if ((wanted == 0) | (wanted == 1)).all():
+        # A net that learned 0 and 1 by squared error says yes from 0.5, and not from 0.
+        right = [((rows > edge) == wanted).float().mean() for edge in (0, 0.5)]
+        one_hot = rows.shape[1] > 1 and bool((wanted.sum(1) == 1).all())
+        if one_hot and (softmax or not chances):
+            return "classification"
+        if explains and not chances and right[1] > right[0] + 0.05:
+            return "regression"
+        return "binary" if rows.shape[1] == 1 else "multilabel"
+    soft = wanted.min() >= 0 and wanted.max() <= 1 and (rows.min() < -1 or rows.max() > 2)
+    two_values = not targets.is_floating_point() and len(wanted.unique()) <= 2
+    if (soft or two_values) and not explains and not own_loss:
+        raise BcdlError(
+            f"The targets run from {wanted.min():g} to {wanted.max():g} and the outputs from "
+            f"{rows.min():.3g} to {rows.max():.3g}, so they may be classes or quantities. {_ASK} "
+            "Classes are numbered from 0."
+        )
+    return "regression"

@@ -1,0 +1,130 @@
+"""A job's data set, and whether it fits a model that exists already."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bcdl.data.dataset import Dataset
+from bcdl.errors import printable, require
+from bcdl.runs.checks import checked, parameters, target_of
+from bcdl.runs.held_out import changed_splits
+from bcdl.runs.job import Job
+from bcdl.runs.memory import enough_memory
+from bcdl.runs.records import TrainRecord
+from bcdl.runs.schema import Config
+from bcdl.tasks.task import Kind
+
+_OTHER_DATA = (
+    "Choose the data it was made for, as in data=npz data.path=FILE. "
+    "For an image folder, data.size and data.channels set the shape."
+)
+
+
+def load_dataset(config: Config) -> Dataset:
+    target, options = target_of(config.data, "data")
+    allowed = parameters(target)
+    require(
+        "path" not in options or "path" in allowed,
+        "data.path is a key of data=csv, data=npz and data=image_folder. Add one of them.",
+    )
+    task = {"task": config.task} if allowed.pop("task", None) else {}
+    smaller = "Lower data.size." if "size" in allowed else "Give fewer or smaller examples."
+    with enough_memory(smaller):
+        dataset: Dataset = target(**checked(options, allowed, "data."), **task)
+    if config.task == "binary" and (dataset.task.kind, dataset.outputs) == ("classification", 2):
+        dataset = replace(dataset, task=replace(dataset.task, kind="binary"), outputs=1)
+    require(
+        config.task in (None, dataset.task.kind),
+        f"task={config.task} does not fit this data, which is for {dataset.task.kind} with "
+        f"{dataset.outputs} outputs. Leave task out.",
+    )
+    return (
+        _as_in_version_1(dataset)
+        if config.version == 1 and options.get("pixels", 0) is None
+        else dataset
+    )
+
+
+def job_dataset(job: Job) -> Dataset:
+    """The job's data, on its device and in its record."""
+    dataset = load_dataset(job.config)
+    require(
+        job.record.data_hash in (None, dataset.fingerprint),
+        "The data has changed since this job began, so it cannot go on. "
+        "Put the old data back, or start a new job.",
+    )
+    job.record.data_hash = dataset.fingerprint
+    job.save()
+    for note in (*dataset.notes, *changed_splits(job.config, dataset.fingerprint)):
+        print(f"Note: {printable(note)}")
+    return dataset.to(torch.device(job.record.device or "cpu"))
+
+
+def example_of(dataset: Dataset) -> Tensor:
+    return dataset.train.batch(slice(0, 2))[0]
+
+
+class Interface(NamedTuple):
+    """What a model takes and gives."""
+
+    shape: Sequence[int]
+    features: Sequence[str]
+    task: Kind
+    names: Sequence[str]
+
+    @classmethod
+    def of_data(cls, dataset: Dataset) -> "Interface":
+        signature, task = dataset.signature, dataset.task
+        names = task.named(dataset.outputs)
+        return cls(signature.net_shape, signature.feature_names, task.kind, names)
+
+    @classmethod
+    def of_run(cls, trained: TrainRecord) -> "Interface":
+        return cls(trained.input_shape, trained.feature_names, trained.task, trained.class_names)
+
+    def check(self, source: str, dataset: Dataset, remedy: str = _OTHER_DATA) -> None:
+        """Refuses data other than the kind that the model in `source` was made for."""
+        given = Interface.of_data(dataset)
+        if self.features and given.features:
+            pairs = zip([*self.features, "nothing"], [*given.features, "nothing"], strict=False)
+            for ours, theirs in pairs:
+                require(
+                    ours == theirs,
+                    f"{source} takes the feature {printable(ours)} where the data has "
+                    f"{printable(theirs)}. Give a table with the same columns and categories.",
+                )
+        require(
+            tuple(self.shape) == given.shape,
+            f"{source} takes examples of shape {tuple(self.shape)}, but the data's are "
+            f"{given.shape}. {remedy}",
+        )
+        require(
+            self.task == given.task,
+            f"{source} is for {self.task}, but the data was read for {given.task}. "
+            f"Add task={self.task}, or give other data.",
+        )
+        require(
+            tuple(self.names) == given.names,
+            f"{source} has the {'output' if self.task == 'regression' else 'class'} names "
+            f"{_listed(self.names)}, but the data has {_listed(given.names)}. {remedy}",
+        )
+
+
+def _listed(names: Sequence[str]) -> str:
+    return f"{printable(', '.join(names[:12]))}{', ...' if names[12:] else ''} ({len(names)})"
+
+
+def _as_in_version_1(dataset: Dataset) -> Dataset:
+    """Such a job took any bytes above 1 for pixels, and its net has learned them so."""
+    inputs = dataset.train.inputs
+    pixels = inputs.dim() > 2 or bool(inputs.max() > 1)
+    if not (pixels and (inputs.dtype == torch.uint8 or dataset.signature.pixels)):
+        return dataset
+    signature = replace(dataset.signature, pixels=True)
+    train, val, test = (
+        replace(split, signature=signature) for split in (dataset.train, dataset.val, dataset.test)
+    )
+    return replace(dataset, train=train, val=val, test=test)
