@@ -1,6 +1,7 @@
 """Which of a table's columns become inputs, and whether as numbers or as categories."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -50,9 +51,13 @@ def describe(table: Table, name: str, rows: np.ndarray, categorical: bool, warn:
 def check_spelling(name: str, values: Sequence[str], warn: Warn) -> None:
     first: dict[str, str] = {}
     for value in values:
-        if (other := first.setdefault(value.casefold(), value)) != value:
+        if (other := first.setdefault(_likeness(value), value)) != value:
             warn(f"Column {name!r} has both {listed([other, value])}, which count as different.")
             return
+
+
+def _likeness(value: str) -> str:
+    return unicodedata.normalize("NFKC", value).casefold().rstrip(".\0")
 
 
 def _fault(name: str, cells: pl.Series) -> str | None:
@@ -62,6 +67,8 @@ def _fault(name: str, cells: pl.Series) -> str | None:
         return "it is an index"
     if not holds_numbers(cells):
         different = cells.n_unique()
+        if different == 1 < len(cells):
+            return "every row has the same text"
         if different > MAX_CATEGORIES or 2 * different > max(len(cells), _LEAST_ROWS):
             return (
                 f"it holds {different:,} different texts, as ids, dates and free text do. "

@@ -26,6 +26,8 @@ _SAMPLE = 10_000  # cells that show what a column holds
 
 def holds_numbers(cells: pl.Series) -> bool:
     """Whether most different values are meant as numbers, so that the others are mistakes."""
+    if cells.cast(pl.Float64, strict=False).null_count() == cells.null_count():
+        return True
     cells = cells.drop_nulls()
     values = cells.gather_every(len(cells) // _SAMPLE + 1).unique().str.to_lowercase()
     values = values.filter(~values.is_in(_NO_NUMBER))
@@ -49,23 +51,27 @@ def read_columns(
 
 
 def are_flags(cells: pl.Series) -> bool:
-    return all(part.str.to_lowercase().is_in([*FLAGS]).all() for part in (cells[:1], cells))
+    if len(cells) and str(cells[0]).lower() not in FLAGS:  # quick, for thousands of columns
+        return False
+    return bool(cells.str.to_lowercase().is_in([*FLAGS]).all())
 
 
 def _decimal_mark(table: Table, names: Sequence[str]) -> str:
     """The mark that most of the file's numbers use."""
     columns = {name: table.column(name) for name in names}
-    uses = {
-        mark: sum(int(c.str.contains(rf"[{mark}]\d*$").sum()) for c in columns.values())
-        for mark in ".,"
-    }
+    every = pl.concat([pl.Series(dtype=pl.String), *columns.values()])
+    uses = {mark: int(every.str.contains(rf"[{mark}]\d*([eE].+)?$").sum()) for mark in ".,"}
     mark = "," if uses[","] > uses["."] else "."
     if not uses[mark] or (mark, table.separator) == (".", ","):
         return mark
-    thousands = rf"^[-+]?[1-9]\d{{0,2}}([{mark}]\d{{3}})+$"
+    thousands = rf"^[-+]?[1-9]\d{{0,2}}[{mark}]\d{{3}}$"
+    decimals = rf"^[-+{_MINUS}]?[\d{',.'[mark == ',']}{_SPACERS}]*[{mark}]\d*([eE][-+]?\d+)?$"
+    for cells in table.cells:  # any column may settle it
+        if (cells.str.contains(decimals) & ~cells.str.contains(thousands)).any():
+            return mark
     doubtful = {name: cells.str.contains(thousands).arg_true() for name, cells in columns.items()}
-    if sum(map(len, doubtful.values())) < uses[mark]:
-        return mark
+    if not any(map(len, doubtful.values())):  # marks such as those of 1,234,567 are no decimals
+        return ",."[mark == ","]
     name, row = next((name, rows[0]) for name, rows in doubtful.items() if len(rows))
     raise BcdlError(
         f"{table.place(row, name)}: the {mark!r} in {columns[name][row]} could mark decimals or "
@@ -108,7 +114,7 @@ def _fault(cell: str, value: float, mark: str) -> str:
         return f"{cell!r} is a missing or infinite value. Put a number there, or delete the row."
     if np.isfinite(value):
         return f"{cell} is too large for float32. Give this column in larger units."
-    if cell.strip("+-").replace(".", "").replace(",", "").isdigit():
+    if cell.lstrip("+-").replace(".", "").replace(",", "").isdigit():
         return (
             f"{cell!r} does not fit the file's other numbers, which have {mark!r} before their "
             "decimals. Correct it, or if it has thousands marked, set data.decimal=point or comma."

@@ -75,7 +75,7 @@ def read_table(path: Path, wanted: Sequence[str]) -> Table:
     text = _text(path)
     separator, head, start = _head(text, wanted)
     above, header = head[start]
-    names = [*map(tidy, header)]
+    names = _respelled([*map(tidy, header)], wanted)
     _require_names(path, names, wanted)
     while not names[-1]:
         names.pop()
@@ -145,6 +145,7 @@ def _rows(text: str, separator: str, strict: bool = False) -> Iterator[tuple[int
 def _head(text: str, wanted: Sequence[str]) -> tuple[str, list[tuple[int, list[str]]], int]:
     """The separator, the first rows, and which of them is the header."""
     choices, text = [], text[:_HEAD_CHARACTERS]
+    folded = {*map(str.casefold, wanted)}
     for separator in _SEPARATORS:
         head = [*islice(_rows(text, separator), _HEAD_ROWS)] or [(0, [])]
         names = [[*filter(None, map(tidy, row))] for _, row in head]
@@ -152,11 +153,17 @@ def _head(text: str, wanted: Sequence[str]) -> tuple[str, list[tuple[int, list[s
         # Past the first row that is as wide as the data, a match would be a value and no name.
         full = next(i for i, row in enumerate(names) if len(row) == widest)
         for index, row in enumerate(names):
-            found = {*wanted} & {*row}
+            found = folded & {*map(str.casefold, row)}
             if index <= full or not all(name.isdigit() for name in found):
                 merit = (len(found), len(row) > 1, 2 * len(row) > widest, -index, len(row))
                 choices.append((merit, separator, head, index))
     return max(choices, key=lambda choice: choice[0])[1:]
+
+
+def _respelled(names: list[str], wanted: Sequence[str]) -> list[str]:
+    """A wanted name may stand in the header in other capitals."""
+    asked, absent = {*wanted}, {name.casefold(): name for name in {*wanted} - {*names}}
+    return [name if name in asked else absent.get(name.casefold(), name) for name in names]
 
 
 def _require_names(path: Path, names: Sequence[str], wanted: Sequence[str]) -> None:

@@ -58,6 +58,7 @@ SPELLINGS = {
     "padded": text(separator=" , "),
     "quoted": text([[f'"{c}"' for c in row] for row in ROWS], separator=", "),
     "wrapped": text().replace("dark blue", '"dark\nblue"'),
+    "capitals": text().replace("kind", "KIND"),
     "index": added("", range(30)),
     "index read back": added("Unnamed: 0", range(0, 300, 10)),
     "row number": added("n", range(1, 31)),
@@ -98,7 +99,7 @@ def test_a_table_reads_alike_however_it_was_saved(load, tmp_path, spelling):
         (text() + "Total,1,x,b\n", {}, "line 32: this row holds totals"),
         (text() + text(), {}, "line 32"),
         (text(header=["size", "size", "colour", "kind"]), {}, "2 columns called 'size'"),
-        (text(), {"target": "Kind"}, "Did you mean kind"),
+        (text(), {"target": "kinds"}, "Did you mean kind"),
         (text(), {"target": None}, "data.target=COLUMN, from: 'kind'"),
         (text(), {"ignore": ["sise"]}, "Did you mean size"),
         (text(), {"features": ["size", "kind"]}, "only one of"),
@@ -118,6 +119,15 @@ def test_a_fault_is_named_with_its_place(load, content, keys, message):
 def test_the_decimal_mark_can_be_given(load, decimal, first):
     content = text([[f"1.{r[1][1:]}", r[3]] for r in ROWS], ["a", "kind"], ";")
     assert load(content, decimal=decimal).train.inputs[0, 0] == pytest.approx(first)
+
+
+def test_another_column_settles_the_decimal_mark(load):
+    rows = [[r[0].replace(".", ","), f"1,{r[1][1:]}"] for r in ROWS]
+    assert load(text(rows, ["x", "y"], ";"), "y").train.targets[0] == pytest.approx(1.2)
+
+
+def test_alike_spellings_of_a_category_are_noted(load):
+    assert "both 'RED', 'red'" in load(text(changed(0, 2, "RED", ROWS * 2)), val_size=1).notes[0]
 
 
 def test_columns_can_be_chosen_and_named_by_numbers(load):
