@@ -26,7 +26,7 @@ def matrix(columns: Sequence[Column], table: Any, warn: Warn = warnings.warn) ->
     keys = {tidy(key): key for key in (table if isinstance(table, Mapping) else table.columns)}
     missing = [name for name, _ in columns if name not in keys]
     require(not missing, f"The table lacks these columns of the model's: {listed(missing)}.")
-    values = []
+    values: list[np.ndarray] = []
     for column in columns:
         given = np.atleast_1d(table[keys[column.name]])
         require(

@@ -107,7 +107,7 @@ def _inferred(labels: Labels, name: str, table: bool) -> tuple[Kind, tuple[str, 
     elif table:  # where ages and counts are far more usual than numbered classes
         classes = False
     else:
-        classes = np.median(counts) > 1 if numbered else counts.min() >= _LEAST_EXAMPLES
+        classes = bool(np.median(counts) > 1 if numbered else counts.min() >= _LEAST_EXAMPLES)
     if classes and not several:
         plain = len(values) <= 2 or (numbered and not table)
         note = f"{found}, taken as classes. If they are a quantity, add task=regression."

@@ -103,9 +103,8 @@ def _plain(cells: pl.Series, mark: str, certain: bool) -> pl.Series:
         rf"|{start}(([{other}]\d{{3}}){{2,}}|([{_SPACERS}]\d{{3}})+)$"
     )
     bare = cell.str.replace_all(f"[{other}{_SPACERS}]", "")
-    clear = ~cell.str.contains(other, literal=True)
-    plain = pl.when(clear & ~cell.str.contains(f"[{_SPACERS}]")).then(cell)
-    plain = plain.when(cell.str.contains(grouped)).then(bare)
+    unmarked = ~cell.str.contains(f"[{other}{_SPACERS}]")
+    plain = pl.when(unmarked).then(cell).when(cell.str.contains(grouped)).then(bare)
     return cells.to_frame().select(plain.str.replace(",", ".", literal=True)).to_series()
 
 

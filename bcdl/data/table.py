@@ -77,6 +77,11 @@ def read_table(path: Path, wanted: Sequence[str]) -> Table:
     above, header = head[start]
     names = _respelled([*map(tidy, header)], wanted)
     _require_names(path, names, wanted)
+    require(
+        not _are_values(names),
+        f"{path}, line {above + 1}: this row holds values, not names: {listed(names)}. "
+        "Add a row above it that names the columns.",
+    )
     while not names[-1]:
         names.pop()
     width = max(len(row) for _, row in head[start:])
@@ -158,6 +163,13 @@ def _head(text: str, wanted: Sequence[str]) -> tuple[str, list[tuple[int, list[s
                 merit = (len(found), len(row) > 1, 2 * len(row) > widest, -index, len(row))
                 choices.append((merit, separator, head, index))
     return max(choices, key=lambda choice: choice[0])[1:]
+
+
+def _are_values(names: Sequence[str]) -> bool:
+    """Fractions name columns only along an axis, as a spectrum's wavelengths do."""
+    numbers = [float(name) for name in names if re.fullmatch(r"-?\d+(\.\d+)?", name)]
+    steps = {*np.sign(np.diff(numbers))}
+    return len(steps) > 1 and not all(number.is_integer() for number in numbers)
 
 
 def _respelled(names: list[str], wanted: Sequence[str]) -> list[str]:

@@ -105,6 +105,7 @@ def test_a_table_reads_alike_however_it_was_saved(load, tmp_path, spelling):
         (text(), {"features": ["size", "kind"]}, "only one of"),
         (text(), {"task": "regression"}, "line 2, column 'kind'"),
         (text(ROWS[1:], ROWS[0]), {}, "A row must name the columns"),
+        ("5.1,3.5,4.4,0\n4.9,3.0,1.4,1\n", {"target": 0}, "values, not names"),
         (text([]), {}, "no rows"),
         ("", {}, "no column 'kind'"),
         (text().encode("utf-16"), {}, "not UTF-8"),
