@@ -18,7 +18,7 @@ from bcdl.methods.convert import freeze
 from bcdl.model import CompressedModel
 from bcdl.tasks.task import Kind
 
-_HELD_OUT = 0.2
+_HELD_OUT, _HELD_OUT_OF_CALIBRATION = 1 / 5, 1 / 8
 _MOST_HELD_OUT = 20_000  # examples; every choice runs through them all
 
 
@@ -51,7 +51,7 @@ def compress(
         example_input: A batch as the model takes it: a tensor, a tuple, or a dict of keywords.
         data: Examples to fine-tune on: a pair (inputs, targets), a Dataset or batches.
         val_data: Examples on which everything is chosen, best ones that the model has not been
-            trained on; by default a fifth of `data` or `calibration`.
+            trained on; by default a fifth of `data`, or an eighth of `calibration`.
         calibration: Inputs without labels, in place of `data`: one tensor, or batches shaped like
             the example. Nothing is trained, unless `tune` is given.
         weights_only: Store the state dict and no graph, for `load_into`. Takes any model.
@@ -105,7 +105,8 @@ def compress(
         train, val = sources.get("data") or sources.get("calibration"), sources.get("val_data")
         if train and val is None:
             require(len(train) > 1, "One example is too few to hold some out. Give more.")
-            train, val = train.hold_out(min(_HELD_OUT, _MOST_HELD_OUT / len(train)))
+            share = _HELD_OUT if calibration is None else _HELD_OUT_OF_CALIBRATION
+            train, val = train.hold_out(min(share, _MOST_HELD_OUT / len(train)))
         tunes = data is not None or (calibration is not None and tune is not None)
         outcome = pipeline.run(
             model,

@@ -35,6 +35,14 @@ def floating_outputs(model: Callable[..., Any], inputs: Inputs) -> list[Tensor]:
     return [first, *(tensor for tensor in others if tensor.is_floating_point())]
 
 
+def unpadded(tensor: Tensor, inputs: Inputs) -> Tensor:
+    """If it has an entry for each token, only those that the inputs' attention mask keeps."""
+    mask = inputs.get("attention_mask") if isinstance(inputs, dict) else None
+    if isinstance(mask, Tensor) and tensor.shape[:2] == mask.shape and not mask.all():
+        return tensor[mask != 0]
+    return tensor
+
+
 def tensors_in(value: Any) -> Iterator[Tensor]:
     """Those of a tensor, or of tuples, lists and mappings of any depth, in order."""
     if isinstance(value, Tensor):

@@ -11,7 +11,7 @@ from bcdl.model import CompressedModel
 from bcdl.tasks.check import Check, Worst, losses_by_part
 
 USUAL_POINTS = 0.5  # that a smaller file may be behind the best one, when no budget is given
-_USUAL_SLACKS = 2  # and the divergence that it may have, as a multiple of the plain method's
+USUAL_SLACKS = 2  # and the divergence that it may have, as a multiple of the plain method's
 # A file is much worse if it doubles the error, by points within these bounds, or if one class or
 # output loses this many.
 _NOTABLE_POINTS, _NOTABLE_PART_POINTS = (2, 5), 10
@@ -30,7 +30,7 @@ class Candidate(NamedTuple):
 
 def acceptable(subject: Subject, judge: Judge, best: float) -> bool:
     """Without a budget: whether it is about as good as a file that adds `best` points."""
-    close = judge(subject).divergence <= _USUAL_SLACKS * judge.slack * judge.trust
+    close = judge(subject).divergence <= USUAL_SLACKS * judge.slack * judge.trust
     accurate = not judge.labelled or judge.points(subject) <= best + USUAL_POINTS
     return close and accurate and judge.keeps_parts(subject, USUAL_POINTS)
 

@@ -37,8 +37,9 @@ class Goal:
 @torch.no_grad()
 def task_of(
     model: nn.Module, subject: Subject, example: Inputs, data: Source | None, goal: Goal
-) -> Task | None:
-    """None where there are no targets, and the outputs could be anything."""
+) -> tuple[Task, bool]:
+    """The task, and whether it is known. Without targets the outputs could be anything, and are
+    then kept as a regression's are."""
     x, y = (example, None) if data is None else data.batch(_first_batch(data))
     outputs = judged(model, x)
     require(
@@ -53,7 +54,7 @@ def task_of(
     if kind is None and y is None:
         named = isinstance(output := call(model, x), Mapping) and "logits" in output
         if not (sums_to_one or _are_distributions(rows.exp()) or named) or rows.shape[1] < 2:
-            return None
+            return replace(task, kind="regression"), False
         kind = "classification"
     elif kind is None:
         assert y is not None
@@ -65,7 +66,7 @@ def task_of(
         )
         kind = "binary" if rows.shape[1] == 1 else "classification"
     probabilities = {"classification": sums_to_one, "regression": False}.get(kind, chances)
-    return replace(task, kind=kind, probabilities=probabilities)
+    return replace(task, kind=kind, probabilities=probabilities), True
 
 
 def fits(task: Task, outputs: Tensor, targets: Tensor) -> bool:

@@ -42,7 +42,7 @@ def read_inputs(subject: Subject, data: Source) -> dict[Key, Reading]:
     for key, slot in runner.slots.items():
         if slot.linear and slot.bias:
             slot.weight[0][0].register_forward_pre_hook(partial(record, key))
-    for x, _ in runner.view(data).at_most(_EXAMPLES).batches(min(_BATCH, data.batch_size)):
+    for x, _ in subject.view(data).at_most(_EXAMPLES).batches(min(_BATCH, data.batch_size)):
         runner(x)
     readings = {}
     for key, (total, uses, squares, numbers) in sums.items():

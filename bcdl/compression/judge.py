@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bcdl.capture.calls import as_array
-from bcdl.compression.goal import Goal, check_targets
+from bcdl.capture.calls import Inputs, as_array, unpadded
+from bcdl.compression.goal import Goal, Metric, check_targets
 from bcdl.compression.reference import Reference
-from bcdl.compression.subject import Runner, Subject
+from bcdl.compression.subject import Subject
 from bcdl.compression.witnesses import witnesses
 from bcdl.compression.yardstick import Yardstick
 from bcdl.data.examples import Source
@@ -38,6 +38,14 @@ class Quality:
     parts: dict[str, Part]
 
 
+class _Batch(NamedTuple):
+    inputs: Inputs
+    targets: Tensor | None
+    outputs: list[Tensor]
+    original: list[Tensor]  # the model's outputs
+    share: float  # of the examples
+
+
 class Judge:
     def __init__(
         self, model: nn.Module, task: Task, goal: Goal, val: Source, train: Source | None
@@ -45,7 +53,7 @@ class Judge:
         self.goal, self.val = goal, Reference(model, val)
         self.yardstick = Yardstick.of(task, goal, self.val, train or val)
         weighted = self.yardstick.losses.weights is not None
-        self.metric = goal.metric or ("balanced_error" if weighted else "error")
+        self.metric: Metric = goal.metric or ("balanced_error" if weighted else "error")
         require(
             goal.metric != "balanced_error" or task.kind != "regression",
             "metric=balanced_error averages over classes, and this task has none. Leave it out.",
@@ -99,10 +107,18 @@ class Judge:
     def _quality(self, subject: Subject | None) -> Quality:
         """Without a subject, the model's own."""
         runner = subject.runner(self.val.examples.device) if subject else None
-        quality = self._measure(self.val, runner, self.metric)
+
+        def batches(reference: Reference) -> Iterator[_Batch]:
+            examples = subject.view(reference.examples) if subject else reference.examples
+            for positions in examples.in_order():
+                (inputs, targets), original = examples.batch(positions), reference(positions)
+                outputs = runner.outputs(inputs) if runner else original
+                yield _Batch(inputs, targets, outputs, original, len(positions) / len(examples))
+
+        quality = self._measure(batches(self.val), self.metric)
         if self.witnesses is None:
             return quality
-        more = self._measure(self.witnesses, runner, None)
+        more = self._measure(batches(self.witnesses), "error")
         parts = more.parts | quality.parts
         for name in more.parts.keys() & quality.parts.keys():
             parts[name] = quality.parts[name].joined(more.parts[name])
@@ -110,39 +126,39 @@ class Judge:
         return Quality(quality.scores, quality.metric, quality.loss, divergence, parts)
 
     @torch.no_grad()
-    def _measure(self, reference: Reference, runner: Runner | None, metric: Any) -> Quality:
-        yardstick, examples = self.yardstick, reference.examples
-        task, sums, pairs = yardstick.task, [], []
+    def _measure(self, batches: Iterator[_Batch], metric: Metric) -> Quality:
+        yardstick, sums, pairs = self.yardstick, [], []
 
-        def batches() -> Iterator[tuple[Any, Any]]:
-            for positions in examples.in_order():
-                inputs, targets = (runner.view(examples) if runner else examples).batch(positions)
-                original = reference(positions)
-                outputs = runner.outputs(inputs) if runner else original
-                answers = targets if self.labelled else yardstick.losses.answers(original[0])
-                divergence = yardstick.losses.imitation(outputs[0], original[0])
+        def answered() -> Iterator[tuple[Any, Any]]:
+            for inputs, targets, outputs, original, share in batches:
+                answers = yardstick.losses.answers(original[0])
+                targets = answers if targets is None else targets
+                compared = outputs[0], original[0], targets if self.labelled else answers
+                if yardstick.task.last_axis:
+                    compared = tuple(unpadded(each, inputs) for each in compared)  # type: ignore[assignment]
+                ours, theirs, right = compared
+                divergence = yardstick.losses.imitation(ours, theirs)
                 divergence += yardstick.of_others(outputs, original)
-                loss = yardstick.fit(outputs[0], answers if targets is None else targets)
-                terms = torch.stack([loss, divergence, *yardstick.drifts(outputs, original)])
-                sums.append(as_array(terms) * (len(positions) / len(examples)))
+                terms = [yardstick.fit(outputs[0], targets), divergence]
+                sums.append(
+                    share * as_array(torch.stack([*terms, *yardstick.drifts(outputs, original)]))
+                )
                 if callable(metric):
-                    pairs.append((outputs[0], original[0] if targets is None else targets))
-                yield as_array(outputs[0]), answers.cpu().numpy()
+                    pairs.append((outputs[0], targets))
+                yield as_array(ours), right.cpu().numpy()
 
-        scores = score(task, batches())
+        scores = score(yardstick.task, answered())
         loss, divergence, *drifts = np.sum(sums, 0, dtype=float).tolist()
         parts = scores.parts | {
-            f"{number} of the model": Part(100 * drift, len(examples), "output")
+            f"{number} of the model": Part(100 * drift, len(self.val.examples), "output")
             for number, drift in enumerate(drifts, 2)
         }
-        value = scores.error
         if callable(metric):
             value = _own_metric(metric, pairs)
         elif metric == "balanced_error":
             value = scores.metrics.balanced_error or 0.0
-        elif self.goal.loss and task.kind == "regression" and examples.labels is not None:
-            variance = max(examples.labels.float().var(0, correction=0).mean().item(), 1e-12)
-            value = 100 * loss * 2 * abs(yardstick.own_loss) / variance
+        else:
+            value = yardstick.error_by_own_loss(loss) or scores.error
         return Quality(scores, value, loss, divergence, parts)
 
 

@@ -10,17 +10,16 @@ from torch import nn
 
 from bcdl.capture.calls import Inputs, as_array, tensors_in
 from bcdl.capture.lower import lower
-from bcdl.compression.choice import Candidate, acceptable, choose, last_check, warnings_of
+from bcdl.compression.calibrated import calibrated, calibration_of
+from bcdl.compression.choice import Candidate, choose, last_check, warnings_of
 from bcdl.compression.goal import Goal, task_of
 from bcdl.compression.judge import Judge
 from bcdl.compression.own_module import OwnModule
 from bcdl.compression.plain import Pruned, prune, round_plainly
 from bcdl.compression.prune import Trained
-from bcdl.compression.quantize import Quantizer, largest
-from bcdl.compression.reference import Reference
 from bcdl.compression.settings import Settings
 from bcdl.compression.subject import Graph, Subject
-from bcdl.compression.tune import Tuner, outline_of
+from bcdl.compression.tuned import tuned, tuner_of
 from bcdl.data.examples import Source
 from bcdl.data.usual import measure_usual
 from bcdl.errors import require
@@ -29,15 +28,8 @@ from bcdl.methods.convert import freeze
 from bcdl.methods.copying import copy_of
 from bcdl.model import CompressedModel
 from bcdl.tasks.check import Check
-from bcdl.tasks.task import Task
 
 _USUAL_SAMPLE = 10_000  # examples that the usual range of inputs is measured on
-_RETRIES = 3  # runs of fine-tuning to find an acceptable file without a budget
-_SEARCHES = 5  # runs of fine-tuning to fill an error budget
-_DEARER, _CHEAPER = 3, 5  # factors on the price after a run that passed, and one that failed
-# Fine-tuning's first step is this many posterior standard deviations, within these multiples of
-# the layer's root mean square weight.
-_START_DEVIATIONS, _START_RMS = 3, (0.3, 3)
 
 
 @dataclass(frozen=True)
@@ -46,6 +38,10 @@ class Data:
     val: Source  # chooses, and checks
     tunes: bool = True
 
+    @property
+    def unlabelled(self) -> bool:
+        return self.train.batch(slice(0, 1))[1] is None
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -53,7 +49,7 @@ class Outcome:
     parameters: int  # of the plain net
     pruned: Pruned
     step: float | None  # of the plain file
-    candidates: dict[str, Candidate]  # "plain", and if they were made "calibrated" and "tuned"
+    candidates: dict[str, Candidate]  # those of "plain", "calibrated" and "tuned" that were made
     chosen: str
     check: Check
     notes: list[str]
@@ -90,26 +86,30 @@ def run(
         else _graph(original, example, signature, data)
     )
     train = data.train if data else None
-    task = task_of(original, dense, example, train, goal)
-    trained = Trained.of(model, dense.with_task(task))
+    task, is_known = task_of(original, dense, example, train, goal)
+    trained = Trained.of(model, dense.with_task(task if is_known else None))
     judge = None
     if data:
-        stand_in = task or Task("regression", last_axis=settings.weights_only)
-        judge = Judge(
-            original, stand_in, goal, data.val, None if data.train is data.val else data.train
-        )
+        judge = Judge(original, task, goal, data.val, None if train is data.val else train)
 
-    pruned = prune(trained, settings, judge, train)
-    step, plain = round_plainly(pruned.quantizer, settings, judge)
-    candidates = {"plain": Candidate.of(plain)}
-    if data and judge and data.tunes and settings.tune.epochs:
+    calibrates = data is not None and _calibrates(trained, settings, data)
+    pruned, step, candidates = prune(trained, settings, judge, train), None, {}
+    if not (calibrates and data and data.unlabelled):  # there it would only take time, and lose
+        step, plain = round_plainly(pruned.quantizer, settings, judge)
+        candidates["plain"] = Candidate.of(plain)
+    tunes = data is not None and data.tunes and settings.tune.epochs > 0
+    if data and judge and (calibrates or tunes):
         whole = pruned
         if settings.max_error_increase is not None:
-            # Tuning meets an error budget itself, and starts best from a net that lost nothing.
+            # These meet an error budget themselves, and start best from a net that lost nothing.
             whole = prune(trained, replace(settings, max_error_increase=None), judge, data.train)
-        tuner = _tuner(whole.quantizer, settings, judge, data.train, teacher, seed)
-        best = min(judge.points(candidate.decoded) for candidate in candidates.values())
-        candidates["tuned"] = Candidate.of(_tune(tuner, judge, settings, best, checkpoint))
+        if calibrates:
+            calibration = calibration_of(whole.quantizer.subject, data.train, settings, seed)
+            candidates["calibrated"] = Candidate.of(calibrated(calibration, settings, judge))
+        if tunes:
+            tuner = tuner_of(whole.quantizer, settings, judge, data.train, teacher, seed)
+            best = min(judge.points(candidate.decoded) for candidate in candidates.values())
+            candidates["tuned"] = Candidate.of(tuned(tuner, judge, settings, best, checkpoint))
 
     chosen = choose(candidates, settings, judge)
     check = last_check(candidates[chosen].decoded, judge, settings.max_error_increase)
@@ -128,6 +128,12 @@ def in_float32(frozen: nn.Module, device: torch.device) -> nn.Module:
     if all(tensor.dtype == torch.float32 and tensor.device == device for tensor in tensors):
         return frozen
     return copy_of(frozen).float().to(device)
+
+
+def _calibrates(trained: Trained, settings: Settings, data: Data) -> bool:
+    """A posterior from training says how to round already, and `step` asks for that method."""
+    wanted = data.unlabelled or not trained.variances
+    return wanted and settings.step is None and data.train is not data.val
 
 
 def _graph(
@@ -155,85 +161,13 @@ def _notes(
             "Pruning removed nothing: no group was noisy enough. Train for longer, or with a "
             "higher rate for the log-variances (the keys train.epochs and train.variance_lr)."
         )
-    if judge and "tuned" in candidates and chosen != "tuned":
-        tuned, kept = candidates["tuned"], candidates[chosen]
+    if judge and "tuned" in candidates and chosen == "plain":
+        loser, kept = candidates["tuned"], candidates[chosen]
         steered = settings.max_bytes or settings.max_error_increase is not None
-        change = "a lower" if tuned.file.nbytes < kept.file.nbytes else "a higher"
+        change = "a lower" if loser.file.nbytes < kept.file.nbytes else "a higher"
         yield (
-            f"The {chosen} file is kept. The fine-tuned one took {tuned.file.nbytes:,} bytes and "
-            f"added {judge.increase(tuned.decoded):z.2f} points of validation error, against "
+            f"The {chosen} file is kept. The fine-tuned one took {loser.file.nbytes:,} bytes and "
+            f"added {judge.increase(loser.decoded):z.2f} points of validation error, against "
             f"{kept.file.nbytes:,} and {judge.increase(kept.decoded):z.2f}. Try more tune.epochs"
             + ("." if steered else f", or {change} tune.rate_weight.")
         )
-
-
-def _tuner(
-    quantizer: Quantizer,
-    settings: Settings,
-    judge: Judge,
-    train: Source,
-    teacher: nn.Module | None,
-    seed: int,
-) -> Tuner:
-    distill = settings.tune.distill
-    if distill is None:
-        distill = float(not judge.goal.knows_loss)
-    require(
-        distill == 1 or train.batch(slice(0, 1))[1] is not None,
-        "Without labels, tuning can only follow the model. Leave tune.distill out, or give data.",
-    )
-    model = Reference(judge.val.model, train)
-    return Tuner(
-        start=_start(quantizer, settings),
-        outline=outline_of(quantizer.subject),
-        options=settings.tune,
-        train=train,
-        yardstick=judge.yardstick,
-        model=model,
-        teacher=model if teacher is None else Reference(teacher, train),
-        distill=distill,
-        limit=largest(settings.bits),
-        seed=seed,
-        learns_steps=not settings.step,
-    )
-
-
-def _start(quantizer: Quantizer, settings: Settings) -> Subject:
-    if settings.bits is not None:
-        return quantizer.scaled(quantizer.width_steps(settings.bits))
-    if settings.step is not None:
-        return quantizer.scaled(quantizer.deviation_steps(settings.step))
-    low, high = _START_RMS
-    steps = {
-        key: min(max(step, low * quantizer.rms[key]), high * quantizer.rms[key])
-        for key, step in quantizer.deviation_steps(_START_DEVIATIONS).items()
-    }
-    return quantizer.scaled(steps)
-
-
-def _tune(
-    tuner: Tuner, judge: Judge, settings: Settings, best: float, checkpoint: Path | None
-) -> Subject:
-    """`best` is the fewest points that an untuned file adds."""
-    price, allowed = settings.tune.rate_weight, settings.max_error_increase
-    if settings.max_bytes:
-        return tuner.run(price, settings.max_bytes, checkpoint)
-
-    def passes(subject: Subject) -> bool:
-        if allowed is None:
-            return acceptable(subject, judge, best)
-        return judge.increase(subject) <= allowed and judge.keeps_parts(subject, allowed)
-
-    passed: dict[float, Subject] = {}
-    failed: dict[float, Subject] = {}
-    for _ in range(_RETRIES if allowed is None else _SEARCHES):
-        subject = tuner.run(price, None, checkpoint)
-        fits = not subject.is_constant and passes(subject)
-        (passed if fits else failed)[price] = subject
-        if fits and allowed is None:
-            break
-        if passed and failed:
-            price = (max(passed) * min(failed)) ** 0.5
-        else:
-            price = price * _DEARER if fits else price / _CHEAPER
-    return passed[max(passed)] if passed else failed[min(failed)]

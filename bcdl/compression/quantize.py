@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -26,8 +27,7 @@ class Quantizer:
     """Quantises one shrunk subject, at any coarseness."""
 
     def __init__(self, trained: Trained, subject: Subject, data: Source | None) -> None:
-        self.subject = subject
-        self.inputs = {} if data is None else read_inputs(subject, data)
+        self.subject, self.data = subject, data
         self.rms, self.deviations = {}, {}
         for key, weights in subject.weights.items():
             values = weights.values
@@ -38,6 +38,10 @@ class Quantizer:
             if variances is not None:
                 deviation = float(np.mean(1 / np.maximum(variances, 1e-30))) ** -0.5
             self.rms[key], self.deviations[key] = rms, max(deviation, _LEAST_DEVIATION * rms)
+
+    @cached_property
+    def inputs(self) -> dict[Key, Reading]:
+        return {} if self.data is None else read_inputs(self.subject, self.data)
 
     def by_deviation(self, factor: float) -> Subject:
         return rounded(self.scaled(self.deviation_steps(factor)), self.inputs)

@@ -50,10 +50,6 @@ class Runner:
     def outputs(self, inputs: Inputs) -> list[Tensor]:
         return floating_outputs(self.module, inputs)
 
-    def view(self, examples: Source) -> Source:
-        """The examples as the module takes them."""
-        return examples.as_stored() if isinstance(self.module, ProgramModule) else examples
-
     def owners(self, key: Key) -> list[tuple[nn.Module, str]]:
         return self.slots[key].weight
 
@@ -119,6 +115,10 @@ class Subject(ABC):
     def lookups(self) -> set[Key]:
         """The embedding tables, of which an example uses only a few rows."""
         return set()
+
+    def view(self, examples: Source) -> Source:
+        """The examples as its runners take them."""
+        return examples
 
     @property
     def ends_in_sigmoid(self) -> bool:
@@ -196,6 +196,9 @@ class Graph(Subject):
             if index in layers or index + 1 in feeds_a_layer:
                 feeds_a_layer.update(node.inputs)
         return {index for index in layers if index + 1 not in feeds_a_layer}
+
+    def view(self, examples: Source) -> Source:
+        return examples.as_stored()
 
     @property
     def ends_in_sigmoid(self) -> bool:

@@ -123,7 +123,7 @@ class _Tuning(Objective):
             for key, weights in small.weights.items()
         }
         runner, macs = small.runner(device), tuner.start.macs
-        self.examples = runner.view(tuner.train)
+        self.examples = small.view(tuner.train)
 
         def loss(x: Inputs, y: Tensor | None, taught: Tensor | None, *own: Tensor) -> Tensor:
             for key, layer in layers.items():

@@ -1,5 +1,6 @@
 """Losses in nats, the unit in which size has a price, for one model and its task."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 import torch
@@ -16,7 +17,7 @@ from bcdl.tasks.weighting import class_weights
 # A quantity is known up to its residuals. Without targets, this share of its variance stands in;
 # and a model that is followed is kept to within the second share, however noisy its targets.
 ASSUMED_NOISE, _MOST_NOISE = 0.05, 0.25
-_SAMPLE = 2048  # examples that the variances are measured on
+_MOST_APART = 64  # entries of a vector that each get a variance of their own
 
 
 @dataclass(frozen=True)
@@ -26,42 +27,41 @@ class Yardstick:
     others: list[Tensor]  # the variances of each further output
     labelled: bool  # the task can score the outputs by the targets
     own_loss: float  # the model's, by `goal.loss`
+    target_variance: float  # where `goal.loss` scores a regression; else 0
 
     @classmethod
     @torch.no_grad()
     def of(cls, task: Task, goal: Goal, reference: Reference, train: Source) -> "Yardstick":
         """Measured on the reference's examples. `train` gives the classes' frequencies."""
-        examples = reference.examples
-        spreads, misses, own, labelled, seen = [], [], [], False, 0
+        examples, regresses = reference.examples, task.kind == "regression"
+        moments: dict[int | str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64))
+        own_loss, labelled = 0.0, False
         for positions in examples.in_order():
             (outputs, *others), targets = reference(positions), examples.batch(positions)[1]
-            labelled = targets is not None and (goal.loss is None or fits(task, outputs, targets))
-            if labelled:
-                check_targets(task, outputs, targets)
-            if goal.loss and targets is not None:
-                own.append(goal.loss(outputs, targets).item())
-            if seen < _SAMPLE:
-                seen += len(positions)
-                judged = (
-                    [task.rows(outputs)]
-                    if task.kind == "regression"
-                    else [outputs.flatten()[:1, None]]
-                )
-                spreads.append([_moments(rows) for rows in (*judged, *map(as_rows, others))])
-                if labelled and task.kind == "regression":
-                    misses.append(_moments(judged[0] - task.target_rows(targets, outputs)))
-        spread, *further = (
-            _variances(torch.stack(each).sum(0)) for each in zip(*spreads, strict=True)
-        )
+            rows: dict[int | str, Tensor] = dict(enumerate(map(as_rows, others)))
+            rows |= {"outputs": task.rows(outputs)} if regresses else {}
+            if targets is not None:
+                if labelled := goal.loss is None or fits(task, outputs, targets):
+                    check_targets(task, outputs, targets)
+                if labelled and regresses:
+                    rows["misses"] = rows["outputs"] - task.target_rows(targets, outputs)
+                if goal.loss:
+                    own_loss += goal.loss(outputs, targets).item() * len(positions) / len(examples)
+                    rows |= {"targets": as_rows(targets)} if regresses else {}
+            for name, values in rows.items():
+                moments[name] = moments[name] + _moments(values)
+
+        variances = {name: _variances(each).to(examples.device) for name, each in moments.items()}
+        spread = variances.get("outputs", torch.ones(()))
         noise = ASSUMED_NOISE * spread
-        if misses:
-            count, _, squares = torch.stack(misses).sum(0)
-            noise = (squares / count).float().to(spread.device).maximum(LEAST_NOISE * spread)
+        if "misses" in moments:
+            count, _, squares = moments["misses"]
+            noise = (squares / count).to(spread).maximum(LEAST_NOISE * spread)
             noise = noise if goal.knows_loss else noise.minimum(_MOST_NOISE * spread)
-        weights = _weights(task, goal, tuple(outputs.shape[1:]), train)
-        losses = Losses(task, noise.to(examples.device), weights)
-        further = [variances.to(examples.device) for variances in further]
-        return cls(goal, losses, further, labelled, sum(own) / max(1, len(own)))
+        losses = Losses(task, noise, _weights(task, goal, tuple(outputs.shape[1:]), train))
+        further = [variances[number] for number in range(len(others))]
+        target_variance = float(variances["targets"].mean()) if "targets" in moments else 0.0
+        return cls(goal, losses, further, labelled, own_loss, target_variance)
 
     @property
     def task(self) -> Task:
@@ -77,6 +77,12 @@ class Yardstick:
         return (
             loss / (2 * max(abs(self.own_loss), 1e-12)) if self.task.kind == "regression" else loss
         )
+
+    def error_by_own_loss(self, nats: float) -> float | None:
+        """A user's loss for regression, in percent of the targets' variance."""
+        if not self.target_variance:
+            return None
+        return 100 * nats * 2 * max(abs(self.own_loss), 1e-12) / self.target_variance
 
     def drifts(self, outputs: list[Tensor], original: list[Tensor]) -> list[Tensor]:
         """For each output but the first, the share of its variance that has changed."""
@@ -101,7 +107,7 @@ def _weights(task: Task, goal: Goal, shape: tuple[int, ...], train: Source) -> T
 
 def as_rows(output: Tensor) -> Tensor:
     """Only a vector's entries are told apart: another output's axes may differ between batches."""
-    return output if output.dim() == 2 and output.shape[1] <= 64 else output.reshape(-1, 1)
+    return output if output.dim() == 2 and output.shape[1] <= _MOST_APART else output.reshape(-1, 1)
 
 
 def _moments(rows: Tensor) -> Tensor:

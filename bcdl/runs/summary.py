@@ -30,7 +30,7 @@ def summarise(outcome: Outcome, dataset: Dataset) -> CompressRecord:
             val, test = (evaluate_file(real.file, split, task) for split in splits)
         else:
             runner = subject.runner(dataset.val.device)
-            val, test = (evaluate(runner.module, runner.view(split), task) for split in splits)
+            val, test = (evaluate(runner.module, subject.view(split), task) for split in splits)
         scores[name] = [val, test]
         return StageRecord(
             name=name,

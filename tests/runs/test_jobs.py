@@ -161,11 +161,14 @@ def test_an_unsupported_op_is_named_before_training(data, tmp_path):
         "def Net():\n"
         "    return nn.Sequential(nn.Flatten(), nn.Linear(36, 3), nn.Softshrink())\n"
     )
-    message = refuse(
-        "train", "data=npz", f"data.path={data}", "net=custom", "net.source=mine.py:Net"
-    )
+    keys = ("data=npz", f"data.path={data}", "net=custom", "net.source=mine.py:Net")
+    message = refuse("run", *keys)
     assert "Softshrink" in message
+    assert "weights_only=true" in message
     assert not (tmp_path / "outputs").exists()
+    printed = succeed("train", *keys, "train.epochs=1")
+    assert printed.index("only a weights-only file") < printed.index("epoch 1")
+    assert "bcdl compress weights_only=true" in printed
 
 
 def test_a_teacher_trains_in_the_job_and_serves_again(trained):
