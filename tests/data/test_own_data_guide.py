@@ -13,10 +13,7 @@ PREDICTED = {
 }
 
 
-UNWIRED = pytest.mark.xfail(strict=True, reason="the commands do not standardise yet")
-
-
-@pytest.mark.parametrize("guide", ["own-data.md", pytest.param("tables.md", marks=UNWIRED)])
+@pytest.mark.parametrize("guide", PREDICTED)
 def test_the_guide_works_as_written(guide, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
