@@ -53,7 +53,7 @@ def enliven(net: nn.Module, side: int) -> nn.Module:
             if not parameter.any():
                 parameter.normal_(std=0.02)
         elif parameter.min() == parameter.max():
-            parameter += 0.2 * torch.rand_like(parameter)
+            parameter.add_(0.2 * torch.rand_like(parameter))
     for module in net.modules():
         if isinstance(module, nn.BatchNorm2d):
             module.momentum = 1.0

@@ -12,11 +12,13 @@ from bcdl.graph.program import PIXEL_SCALE, PIXEL_SHIFT, Program
 from bcdl.graph.weights import Array
 
 PROBES = 4  # examples, of which half are the user's own
-# Round-off in deep float32 nets stays below a tenth of these shares:
+_NOISE = 0.25  # of the example's standard deviation
+# Round-off in deep float32 nets stays well below these shares:
 _OF_CHANNEL = 2e-3  # of an output channel's largest value
 _OF_OUTPUT = 2e-5  # of the whole output's, for channels that are nearly 0
 # Where a net magnifies round-off, as after a large offset, it is measured by a nudge to the inputs.
 _NUDGE, _OF_NUDGE = 2**-22, 16
+_AT_MOST = 0.05  # a model that gives another answer every time must not excuse itself
 
 Forward = Callable[[Sequence[Tensor]], list[Tensor]]
 
@@ -27,7 +29,7 @@ def probes_near(examples: Sequence[Tensor], count: int) -> list[Tensor]:
     for example in examples:
         rows = example[torch.arange(count) % len(example)].double()
         noise = torch.randn(rows.shape, generator=generator, dtype=rows.dtype)
-        rows[count // 2 :] += (spread(example) or 1) * noise[count // 2 :]
+        rows[count // 2 :] += (_NOISE * spread(example) or 1) * noise[count // 2 :]
         if not example.is_floating_point():
             rows = rows.round().clamp(int(example.min()), max(int(example.max()), 1))
         probes.append(rows.to(example.dtype))
@@ -50,9 +52,8 @@ def difference(program: Program, forward: Forward, probes: list[Tensor]) -> str 
         return None
     nudged = forward([x * (1 + _NUDGE) if x.is_floating_point() else x for x in probes])
     for y, expected, moved in zip(ours, theirs, nudged, strict=True):
-        slack = _OF_NUDGE * _largest(as_array(moved) - expected)
-        # A model that gives another answer every time must not excuse itself.
-        if not _agree(y, expected, np.minimum(slack, _largest(expected) / _OF_NUDGE)):
+        swing = (_largest(as_array(moved) - expected) / _largest(expected).clip(1e-30)).max()
+        if not _agree(y, expected, min(_OF_CHANNEL + _OF_NUDGE * swing, _AT_MOST)):
             gap, size = np.abs(y - expected).max(), np.abs(expected).max()
             return f"by {gap:.3g}, on outputs of up to {size:.3g}"
     return None
@@ -107,8 +108,8 @@ def _largest(y: Array) -> Array:
     return finite.max((0, *range(2, y.ndim)), keepdims=True)
 
 
-def _agree(ours: Array, theirs: Array, slack: Array | float = 0) -> bool:
+def _agree(ours: Array, theirs: Array, share: float = _OF_CHANNEL) -> bool:
     largest = _largest(theirs)
-    allowed = _OF_CHANNEL * largest + _OF_OUTPUT * largest.max() + slack
+    allowed = share * largest + _OF_OUTPUT * largest.max()
     # Where the model itself gives no number, there is nothing to compare with.
     return bool(((np.abs(ours - theirs) <= allowed) | ~np.isfinite(theirs)).all())

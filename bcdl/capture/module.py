@@ -124,7 +124,7 @@ class _Taps(nn.Module):
 
 
 def apply_layer(op: ops.Layer, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    if isinstance(op, ops.Dense):
+    if not isinstance(op, ops.Conv):
         return F.linear(x, weight, bias)
     (top, bottom), (left, right) = op.padding
     if (top, left) != (bottom, right):

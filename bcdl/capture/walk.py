@@ -61,7 +61,9 @@ class Walk:
     def _inputs(self, shapes: list[Shape]) -> list[Traced]:
         values = [0, *(self.tape.emit(ops.Input(shape)) for shape in shapes[1:])]
         if self.signature.pixels:
-            values[0] = self.tape.emit(ops.Affine(*np.float32([[PIXEL_SCALE], [PIXEL_SHIFT]])), 0)
+            values[0] = self.tape.emit(
+                ops.Affine(*np.array([[PIXEL_SCALE], [PIXEL_SHIFT]], np.float32)), 0
+            )
         return list(map(self.tape.traced, values, shapes))
 
     def _visit(self, node: fx.Node, args: Any, kwargs: Any) -> Any:

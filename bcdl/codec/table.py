@@ -47,7 +47,7 @@ def write(coder: Encoder, program: Program) -> None:
 
 def read(coder: Decoder) -> Program:
     """The program, with weights that have their shapes but take no memory yet."""
-    fields = _Table(coder, None)
+    fields = _Table(coder, Signature(()))
     for _ in range(within("ops", coder.natural("ops") + 1, limits.MAX_OPS)):
         fields.node(None)
     output_shape = fields.shape(None) if coder.flag("reshaped") else fields.shapes[-1]
@@ -57,15 +57,13 @@ def read(coder: Decoder) -> Program:
 class _Table:
     """Codes a signature and then nodes, in either direction, and is the `Fields` of their ops."""
 
-    def __init__(self, coder: Coder, signature: Signature | None) -> None:
+    def __init__(self, coder: Coder, signature: Signature) -> None:
         self.coder = coder
-        shape = self.shape(signature and signature.shape)
-        layout = self.choice("layout", get_args(Layout), signature and signature.layout)
+        shape = self.shape(signature.shape)
+        layout = self.choice("layout", get_args(Layout), signature.layout)
         fits = {"plain": True, "grey": len(shape) == 2, "channels_last": len(shape) >= 2}
         require(fits[layout], f"the layout {layout} does not fit shape {shape}")
-        self.signature = Signature(
-            shape, layout, self.flag("pixels", signature and signature.pixels)
-        )
+        self.signature = Signature(shape, layout, self.flag("pixels", signature.pixels))
         self.nodes: list[Node] = []
         self.shapes = [canonical(self.signature.net_shape)]
         self.inputs: tuple[int, ...] = ()  # of the node in hand

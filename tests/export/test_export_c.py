@@ -12,7 +12,8 @@ from bcdl import BcdlError
 from bcdl.export import c
 from bcdl.graph import ops
 from bcdl.graph.interpreter import predict
-from bcdl.graph.program import Signature
+from bcdl.graph.program import Column, Signature
+from bcdl.tasks.task import Task
 
 
 def symbols(folder, *options):
@@ -110,6 +111,24 @@ def test_a_name_that_c_cannot_hold_is_refused(name, tmp_path):
 def test_a_bad_prefix_is_refused(prefix, tmp_path):
     with pytest.raises(BcdlError, match="cannot start a C name"):
         c.write(residual(), tmp_path, prefix)
+
+
+def test_the_header_says_how_to_fill_the_input_and_read_the_outputs(tmp_path):
+    columns = (Column("age */ x"), Column("town", ("Ely", "Wells")), Column("pulse"))
+    b = Builder(Signature((4,), columns=columns))
+    b.dense(b.add(ops.Take(np.array([True, False, False, True])), 0), 2, density=1, largest=999)
+    c.write(replace(b.program(), task=Task("multilabel", ("ill", "old\n"))), tmp_path)
+    header = (tmp_path / "model.h").read_text()
+    for line in [
+        r'input[0]: "age \052\057 x"' + "\n",
+        'input[2]: "town=Wells", pruned away',
+        "2 of the 4 floats of input were pruned away",
+        "outputs: 1-2.",
+        "Task: multilabel. Each output is a label's logit. The label applies above 0.",
+        r'logits[1]: "old\012"',
+    ]:
+        assert line in header
+    assert symbols(tmp_path)  # it compiles
 
 
 def test_needs_no_torch(tmp_path):

@@ -2,17 +2,22 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import onnx as onnx_format
 import pytest
+import torch
 from programs import NAMES, Builder, every_op, inputs_for, residual, small_lenet
 from runtimes import open_session
 
-from bcdl.export import onnx, pt2
+from bcdl import BcdlError
+from bcdl.capture.state import state_of
+from bcdl.export import c, onnx, pt2
 from bcdl.export.footprint import narrowest
 from bcdl.graph.interpreter import predict
-from bcdl.graph.program import Signature
+from bcdl.graph.program import Column, Signature
+from bcdl.tasks.task import Task
 
 
 def test_onnx_copied_elsewhere_alone_runs_at_any_batch_size(tmp_path):
@@ -29,6 +34,32 @@ def test_onnx_copied_elsewhere_alone_runs_at_any_batch_size(tmp_path):
         [logits] = session.run(None, {"input": x})
         np.testing.assert_allclose(logits, predict(program, x), atol=1e-4)
     assert json.loads(session.get_modelmeta().custom_metadata_map["class_names"]) == list(NAMES)
+
+
+def test_exports_carry_the_task_and_the_features(tmp_path):
+    b = Builder(Signature((3,), columns=(Column("age"), Column("town", ("Ely", "é")))))
+    b.dense(0, 1)
+    program = replace(b.program(), task=Task("binary", ("no", "yes"), probabilities=True))
+    extra = dict.fromkeys(["task", "feature_names", "class_names"], "")
+    torch.export.load(*pt2.write(program, tmp_path).files, extra_files=extra)
+    session = open_session(*onnx.write(program, tmp_path).files)
+    for found in (extra, session.get_modelmeta().custom_metadata_map):
+        assert {key: json.loads(text) for key, text in found.items()} == {
+            "class_names": ["no", "yes"],
+            "feature_names": ["age", "town=Ely", "town=é"],
+            "task": {
+                "kind": "binary",
+                "names": ["no", "yes"],
+                "probabilities": True,
+                "last_axis": False,
+            },
+        }
+
+
+@pytest.mark.parametrize("module", [c, onnx, pt2])
+def test_weights_without_a_graph_are_refused(module, tmp_path):
+    with pytest.raises(BcdlError, match=r"format=safetensors.*load_into"):
+        module.write(state_of(torch.nn.Linear(2, 2)), tmp_path)
 
 
 def test_onnx_follows_the_standard(tmp_path):

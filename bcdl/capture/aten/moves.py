@@ -118,7 +118,7 @@ def _resized(x: Traced, mode: ops.ResizeMode, sizes: dict[int, tuple[int, float]
     return x.along(
         {axis: size for axis, size in sizes.items() if size[0] != x.shape[axis]},
         lambda length: (length, 0.0),
-        lambda both: ops.Resize(mode, *zip(*both, strict=True)),
+        lambda both: ops.Resize(mode, (both[0][0], both[1][0]), (both[0][1], both[1][1])),
     )
 
 

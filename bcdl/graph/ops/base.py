@@ -7,7 +7,7 @@ height 1. Either way the first axis is called the channels.
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from math import prod
-from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -63,6 +63,10 @@ class Op(ABC):
     """Each method gets one argument for each input: `xs` are shapes, or else batches."""
 
     arity: ClassVar[int | None]  # how many values it reads; None for any number
+
+    def __bool__(self) -> Literal[True]:
+        """Lets mypy read `op and op.field` as the field or None."""
+        return True
 
     @abstractmethod
     def shape(self, *xs: Any, **_: Any) -> Shape:

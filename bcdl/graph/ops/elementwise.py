@@ -32,11 +32,12 @@ ActivationKind = Literal[
 ]
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 SHIFT_UNIT = 1 / 8  # shifts that are multiples of this are stored as integers
+_MAX_EXPONENT = 88  # the most that float32 can take the exponential of
 _MAX_SHIFT = 2.0**30  # so that their differences stay within what a file can code
 
 
 def _sigmoid(x: Array) -> Array:
-    return (1 + np.tanh(x / 2)) / 2
+    return 1 / (1 + np.exp(np.minimum(-x, _MAX_EXPONENT)))
 
 
 def _elu(x: Array, alpha: float) -> Array:
