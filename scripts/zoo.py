@@ -86,7 +86,7 @@ def main() -> None:
     arguments = parser.parse_args()
     names = torchvision.models.list_models(torchvision.models) if arguments.all else FAMILIES
     names = arguments.names or names + [f"timm/{name}" for name in TIMM if find_spec("timm")]
-    warnings.simplefilter("ignore", FutureWarning)
+    warnings.filterwarnings("ignore", "Unchecked")  # this script is the check
     failed = []
     print("| Net | File | Parameters | Bytes | Difference |\n|---|---|--:|--:|--:|")
     for name in names:

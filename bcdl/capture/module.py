@@ -1,6 +1,6 @@
 """A program as a torch module."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -54,8 +54,10 @@ class OpModule(nn.Module):
 
     def forward(self, x: Tensor, *others: Tensor) -> Tensor:
         match op := self.op:
-            case ops.Dense() | ops.Conv():
-                return apply_layer(op, x, self.weight, self.bias)
+            case ops.Dense():
+                return F.linear(x, self.weight, self.bias)
+            case ops.Conv():
+                return _convolve(op, x, self.weight, self.bias)
             case ops.Activation():
                 return _ACTIVATIONS[op.kind](x, *op.settings)
             case ops.Reshape() | ops.Input() | ops.Output():
@@ -123,9 +125,7 @@ class _Taps(nn.Module):
         )
 
 
-def apply_layer(op: ops.Layer, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    if not isinstance(op, ops.Conv):
-        return F.linear(x, weight, bias)
+def _convolve(op: ops.Conv, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     (top, bottom), (left, right) = op.padding
     if (top, left) != (bottom, right):
         x, top, left = F.pad(x, (left, right, top, bottom)), 0, 0
@@ -135,15 +135,13 @@ def apply_layer(op: ops.Layer, x: Tensor, weight: Tensor, bias: Tensor) -> Tenso
 
 
 class ProgramModule(nn.Module):
-    """Takes what `predict` takes, as float tensors. `stand_ins` replace the ops of some nodes."""
+    """Takes what `predict` takes, as float tensors."""
 
-    def __init__(self, program: Program, stand_ins: Mapping[int, nn.Module] | None = None) -> None:
+    def __init__(self, program: Program) -> None:
         super().__init__()
         self.program = program
-        stand_ins = stand_ins or {}
         self.nodes = nn.ModuleList(
-            stand_ins.get(index) or OpModule(op, *program.sources(index))
-            for index, (op, _) in enumerate(program.nodes)
+            OpModule(op, *program.sources(index)) for index, (op, _) in enumerate(program.nodes)
         )
 
     def forward(self, /, *inputs: Any, **keywords: Any) -> Any:

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from bcdl.graph import ops
 from bcdl.graph.limits import working_floats
 from bcdl.graph.program import Program
 from bcdl.graph.weights import Array
@@ -29,8 +28,3 @@ def predict(program: Program, *inputs: Array) -> Any:
         for output, piece in zip(outputs, pieces, strict=True):
             output[rows] = piece.reshape(output[rows].shape)
     return outputs if len(outputs) > 1 else outputs[0]
-
-
-def apply(op: ops.Op, *xs: Array) -> Array:
-    """One op on a batch."""
-    return op.apply(*xs)

@@ -27,8 +27,8 @@ def guide(program: Program) -> list[list[str]]:
     for name, mask in zip(port_names(program)[0], unused, strict=True):
         if mask.any():
             count = f"{mask.sum()} of the {mask.size} floats of {name}"
-            effect = "were pruned away. Any finite value there gives the same outputs"
-            paragraphs.append(wrap(f"{count} {effect}: {_runs(mask)}.", _WIDTH))
+            effect = "were pruned away. Any finite value there gives the same outputs:"
+            paragraphs.append(wrap(f"{count} {effect}", _WIDTH) + wrap(_runs(mask), _WIDTH))
     if task := program.task:
         place = "class {}" if task.kind == "binary" else "output {}"
         if np.prod(program.output_shape) == len(task.names) and task.kind != "binary":

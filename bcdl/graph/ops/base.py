@@ -7,7 +7,7 @@ height 1. Either way the first axis is called the channels.
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from math import prod
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -74,7 +74,7 @@ class Op(ABC):
 
     @classmethod
     @abstractmethod
-    def stored(cls, fields: Fields, op: Self | None, *xs: Any, **_: Any) -> "Op":
+    def stored(cls, fields: Fields, op: Any, *xs: Any, **_: Any) -> "Op":
         """Writes the fields of `op`, or with None reads them."""
 
     @abstractmethod

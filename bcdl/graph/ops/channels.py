@@ -22,7 +22,7 @@ class Take(Op):
         return (int(self.mask.sum()), *x[1:])
 
     @classmethod
-    def stored(cls, fields: Fields, op: Self | None, x: Shape) -> Self:
+    def stored(cls, fields: Fields, op: "Take | None", x: Shape) -> Self:
         return cls(fields.mask(op and op.mask))
 
     def apply(self, x: Array) -> Array:
@@ -51,7 +51,7 @@ class Spread(Op):
         return (len(self.mask), *x[1:])
 
     @classmethod
-    def stored(cls, fields: Fields, op: Self | None, x: Shape) -> Self:
+    def stored(cls, fields: Fields, op: "Spread | None", x: Shape) -> Self:
         return cls(fields.mask(op and op.mask, fields.size(op and len(op.mask))))
 
     def apply(self, x: Array) -> Array:
@@ -79,7 +79,7 @@ class Concat(Op):
         return _joined(xs, 0)
 
     @classmethod
-    def stored(cls, fields: Fields, op: Self | None, *xs: Shape) -> Self:
+    def stored(cls, fields: Fields, op: "Concat | None", *xs: Shape) -> Self:
         return cls()
 
     def apply(self, *xs: Array) -> Array:
@@ -106,7 +106,7 @@ class Join(Op):
         return _joined(xs, 1 + self.axis)
 
     @classmethod
-    def stored(cls, fields: Fields, op: Self | None, *xs: Shape) -> Self:
+    def stored(cls, fields: Fields, op: "Join | None", *xs: Shape) -> Self:
         return cls(fields.choice("axis", (0, 1), op and op.axis))
 
     def apply(self, *xs: Array) -> Array:

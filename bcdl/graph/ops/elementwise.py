@@ -83,7 +83,7 @@ class Activation(Op):
         return x
 
     @classmethod
-    def stored(cls, fields: Fields, op: Self | None, x: Shape) -> Self:
+    def stored(cls, fields: Fields, op: "Activation | None", x: Shape) -> Self:
         kind = fields.choice("activation", get_args(ActivationKind), op and op.kind)
         count = {"clip": 2, "leaky_relu": 1, "elu": 1}.get(kind, 0)
         settings = fields.floats(count, op and op.settings)
@@ -115,7 +115,7 @@ class Affine(Op):
         return x
 
     @classmethod
-    def stored(cls, fields: Fields, op: Self | None, x: Shape) -> Self:
+    def stored(cls, fields: Fields, op: "Affine | None", x: Shape) -> Self:
         count = x[0] if fields.flag("per channel", op and len(op.scale) > 1) else 1
         scale = _vector(fields, "scale", count, op and op.scale, code_of, _scale_of)
         return cls(scale, _vector(fields, "shift", count, op and op.shift, _eighths, _shift_of))
@@ -187,7 +187,7 @@ class Arithmetic(Op):
         return tuple(map(max, x, y))
 
     @classmethod
-    def stored(cls, fields: Fields, op: Self | None, x: Shape, y: Shape) -> Self:
+    def stored(cls, fields: Fields, op: "Arithmetic | None", x: Shape, y: Shape) -> Self:
         return cls()
 
     def apply(self, x: Array, y: Array) -> Array:

@@ -86,7 +86,7 @@ class Dense(Layer):
         return (outputs,)
 
     @classmethod
-    def stored(cls, fields: Fields, op: Self | None, x: Shape) -> Self:
+    def stored(cls, fields: Fields, op: "Dense | None", x: Shape) -> Self:
         return cls(fields.weights(fields.size(op and len(op.weights.values)), x[0]))
 
     def apply(self, x: Array) -> Array:
@@ -126,7 +126,7 @@ class Conv(Layer):
         return (outputs, *((n + sum(pad) - span) // step + 1 for n, pad, span, step in axes))
 
     @classmethod
-    def stored(cls, fields: Fields, op: Self | None, x: Shape) -> Self:
+    def stored(cls, fields: Fields, op: "Conv | None", x: Shape) -> Self:
         outputs = fields.size(op and len(op.weights.values))
         kernel = fields.pair("kernel", op and op.kernel)
         stride = fields.pair("stride", op and op.stride)

@@ -35,7 +35,7 @@ class Softmax(AcrossChannels):
     log: bool
 
     @classmethod
-    def stored(cls, fields: Fields, op: Self | None, x: Shape) -> Self:
+    def stored(cls, fields: Fields, op: "Softmax | None", x: Shape) -> Self:
         return cls(fields.flag("log", op and op.log))
 
     def apply(self, x: Array) -> Array:
@@ -49,7 +49,7 @@ class LayerNorm(AcrossChannels):
     eps: float
 
     @classmethod
-    def stored(cls, fields: Fields, op: Self | None, x: Shape) -> Self:
+    def stored(cls, fields: Fields, op: "LayerNorm | None", x: Shape) -> Self:
         return cls(*fields.floats(1, op and [op.eps]))
 
     def apply(self, x: Array) -> Array:
@@ -69,7 +69,7 @@ class GroupNorm(Op):
         return x
 
     @classmethod
-    def stored(cls, fields: Fields, op: Self | None, x: Shape) -> Self:
+    def stored(cls, fields: Fields, op: "GroupNorm | None", x: Shape) -> Self:
         return cls(fields.size(op and op.width), *fields.floats(1, op and [op.eps]))
 
     def apply(self, x: Array) -> Array:

@@ -70,7 +70,7 @@ class Pool(Pooling):
         return (x[0], self._count(0, x[1]), self._count(1, x[2]))
 
     @classmethod
-    def stored(cls, fields: Fields, op: Self | None, x: Shape) -> Self:
+    def stored(cls, fields: Fields, op: "Pool | None", x: Shape) -> Self:
         return cls(
             fields.choice("pool", get_args(PoolKind), op and op.kind),
             fields.pair("window", op and op.kernel),
@@ -117,7 +117,7 @@ class AdaptivePool(Pooling):
         return (x[0], *self.size)
 
     @classmethod
-    def stored(cls, fields: Fields, op: Self | None, x: Shape) -> Self:
+    def stored(cls, fields: Fields, op: "AdaptivePool | None", x: Shape) -> Self:
         kind = fields.choice("pool", get_args(PoolKind), op and op.kind)
         return cls(kind, fields.pair("window", op and op.size))
 

@@ -74,7 +74,7 @@ class Crop(Resampling):
     kept: tuple[range, range]
 
     @classmethod
-    def stored(cls, fields: Fields, op: Self | None, x: Shape) -> Self:
+    def stored(cls, fields: Fields, op: "Crop | None", x: Shape) -> Self:
         starts = fields.pair("padding", op and [kept.start for kept in op.kept], least=0)
         steps = fields.pair("stride", op and [kept.step for kept in op.kept])
         counts = fields.pair("window", op and [len(kept) for kept in op.kept])
@@ -100,7 +100,7 @@ class Pad(Resampling):
     fill: float = 0.0
 
     @classmethod
-    def stored(cls, fields: Fields, op: Self | None, x: Shape) -> Self:
+    def stored(cls, fields: Fields, op: "Pad | None", x: Shape) -> Self:
         mode = fields.choice("pad", get_args(PadMode), op and op.mode)
         rows, columns = (fields.pair("padding", op and op.padding[i], least=0) for i in (0, 1))
         filled = mode == "constant" and fields.flag("filled", op and op.fill != 0)
@@ -132,7 +132,7 @@ class Resize(Resampling):
     pitch: tuple[float, ...] = (0.0, 0.0)
 
     @classmethod
-    def stored(cls, fields: Fields, op: Self | None, x: Shape) -> Self:
+    def stored(cls, fields: Fields, op: "Resize | None", x: Shape) -> Self:
         mode = fields.choice("resize", get_args(ResizeMode), op and op.mode)
         size = fields.pair("window", op and op.size)
         if fields.flag("pitched", op and any(op.pitch)):

@@ -23,7 +23,7 @@ class Reshape(Op):
         return self.target
 
     @classmethod
-    def stored(cls, fields: Fields, op: Self | None, x: Shape) -> Self:
+    def stored(cls, fields: Fields, op: "Reshape | None", x: Shape) -> Self:
         return cls(_target(fields, op and op.target, x))
 
     def apply(self, x: Array) -> Array:
@@ -60,7 +60,7 @@ class Permute(Op):
         return self.target
 
     @classmethod
-    def stored(cls, fields: Fields, op: Self | None, x: Shape) -> Self:
+    def stored(cls, fields: Fields, op: "Permute | None", x: Shape) -> Self:
         split = fields.shape(op and op.split)
         order = tuple(fields.natural("axis", op and op.order[i]) for i in range(len(split)))
         return cls(split, order, _target(fields, op and op.target, x))
@@ -106,7 +106,7 @@ class Port(Op):
         return self.target
 
     @classmethod
-    def stored(cls, fields: Fields, op: Self | None, *xs: Shape) -> Self:
+    def stored(cls, fields: Fields, op: "Port | None", *xs: Shape) -> Self:
         return cls(fields.shape(op and op.outside))
 
     def apply(self, x: Array) -> Array:
