@@ -105,7 +105,7 @@ def graph():
     return Calibration(subject, x.split(64), None, CPU), [smooth(256, 2, 6, 6)]
 
 
-@pytest.mark.parametrize("budget", [450, 900])
+@pytest.mark.parametrize("budget", [600, 1000])
 def test_a_file_fills_its_budget(graph, budget):
     assert 0.95 * budget <= size(graph[0].within_bytes(budget)) <= budget
 

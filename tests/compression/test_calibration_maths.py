@@ -6,7 +6,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from bcdl.compression.calibration import lockstep
-from bcdl.compression.calibration.effects import Effect, measure
+from bcdl.compression.calibration.batches import regrouped
+from bcdl.compression.calibration.effects import measure
 from bcdl.compression.calibration.feedback import round_columns, stages
 from bcdl.compression.calibration.probes import Probes
 from bcdl.compression.calibration.refit import refit
@@ -146,7 +147,7 @@ def test_the_measured_effect_foretells_what_noise_in_a_layer_does():
 def test_each_column_is_rounded_from_its_optimum_given_those_before():
     x = torch.randn(2, 400, 150).double().cumsum(2)
     curvature, target = x.mT @ x, 3 * torch.randn(2, 4, 150).double()
-    found = round_columns(target, torch.linalg.cholesky(curvature), 0 * target + 0.1, 5)
+    found = round_columns(target, torch.linalg.cholesky(curvature), 0 * target + 0.1, 5, 1)
     expected = torch.zeros_like(target)
     for j in reversed(range(150)):
         free, done = slice(j + 1), slice(j + 1, None)
@@ -154,6 +155,20 @@ def test_each_column_is_rounded_from_its_optimum_given_those_before():
         best = target[:, :, j] + torch.linalg.solve(curvature[:, free, free], pull)[:, j]
         expected[:, :, j] = nn.functional.softshrink(best, 0.1).round().clamp(-5, 5)
     assert torch.equal(found, expected)
+
+
+def test_a_wide_beam_finds_the_best_rounding():
+    x, target = torch.randn(1, 20, 5).cumsum(2), 2 * torch.rand(1, 50, 5) - 1
+    lower, dead = torch.linalg.cholesky(x.mT @ x), torch.full_like(target, 0.05)
+    rates = 0.1 * lower[0].diagonal().square()
+
+    def cost(values):
+        return ((target - values) @ lower).square().sum(-1) + values.abs() @ rates
+
+    best = cost(torch.cartesian_prod(*[torch.arange(-2.0, 3)] * 5)[:, None]).amin(0)
+    greedy, searched = (cost(round_columns(target, lower, dead, 2, n))[0] for n in (1, 32))
+    torch.testing.assert_close(searched, best)
+    assert greedy.sum() > 1.01 * best.sum()
 
 
 def test_later_rows_move_as_the_whole_curvature_says():
@@ -214,15 +229,40 @@ def test_an_interrupted_lockstep_unwinds_every_pass():
 
 
 @torch.no_grad()
-def test_a_refit_is_the_least_squares_fit_to_the_exact_residual_stream():
+def test_lockstep_drops_the_batches_that_memory_does_not_hold(monkeypatch):
+    monkeypatch.setattr(lockstep, "_MOST_BYTES", 3 * 2 * 240)  # three pairs of one activation
+    model, batches = Residual(), dict(enumerate(torch.randn(9, 10, 6)))
+    layers = lockstep.layers(runner_of(model), runner_of(model), batches, runner_of(model).slots)
+    assert [list(stops) for _, stops in layers] == [[0, 1, 2], [0], [0]]
+
+
+@pytest.mark.parametrize("heeds_mask", [True, False])
+def test_padding_is_dropped_only_if_the_model_ignores_it(heeds_mask):
+    class Bag(nn.Embedding):
+        def forward(self, input_ids, attention_mask):
+            return (super().forward(input_ids) * attention_mask[..., None] ** heeds_mask).sum(1)
+
+    mask = (torch.arange(40) < torch.randint(1, 9, (100, 1))).long()
+    batch = {"input_ids": torch.randint(9, (100, 40)), "attention_mask": mask}
+    runner = runner_of(Bag(9, 4))
+    found = regrouped([batch], runner)
+    assert len(found) > 4
+    assert all(part["attention_mask"].all() for part in found) == heeds_mask
+    outputs = torch.cat([runner(part) for part in found])
+    torch.testing.assert_close(outputs.sort(0).values, runner(batch).sort(0).values)
+
+
+@torch.no_grad()
+def test_a_refit_is_the_least_squares_fit_to_the_exact_residual_stream(monkeypatch):
     model, x = Residual(), torch.randn(300, 6)
     changed, exact = runner_of(model), runner_of(model)
     held(changed, "first.weight")[0].add_(0.2 * torch.randn(6, 6))
     batches, shares = dict(enumerate(x.split(100))), torch.rand(300) + 0.5
     rows = Curvature.of_diagonal(torch.ones(6))
-    effect = Effect(rows, None, dict(enumerate(shares.split(100))), 0.0, 1.0)
+    emphases = dict(enumerate(shares.split(100)))
+    monkeypatch.setattr("bcdl.compression.calibration.effects._RIDGE", 0)
     for key, stops in lockstep.layers(changed, exact, batches, ["second.weight"]):
-        found = refit(Layer(*held(exact, key), rows, 1.0), stops, effect, torch.Generator())
+        found = refit(Layer(*held(exact, key), rows, 1.0), stops, emphases, torch.Generator())
     ours, theirs = changed.module.first(x).relu(), model.first(x).relu()
     wanted = theirs + model.second(theirs.tanh()) - ours
     design, roots = nn.functional.pad(ours.tanh(), (0, 1), value=1), shares.sqrt()[:, None]

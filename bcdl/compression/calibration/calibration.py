@@ -9,10 +9,10 @@ from typing import Generic, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from bcdl.capture.calls import Inputs, as_array, map_tensors
 from bcdl.compression.calibration import lockstep
+from bcdl.compression.calibration.batches import regrouped
 from bcdl.compression.calibration.effects import measure
 from bcdl.compression.calibration.forecast import Forecast, Steering
 from bcdl.compression.calibration.probes import Probes
@@ -34,6 +34,7 @@ _RESOLVED = 1e-6  # nats; a smaller divergence is lost in float32
 _PRUNED = 0.2  # a layer with this share of exact zeros keeps them
 _HELD_OUT = 8  # one batch in so many judges the default, and is not fitted to
 _LARGE = 2_000_000  # weights; a pass then takes long, so a search settles for less
+_PATHS = 8  # of the beam search, which saves 3% of a small file and doubles the time
 _MOST_PASSES = 12
 _MOST_LEAP = 8.0
 
@@ -58,11 +59,10 @@ class Calibration(Generic[S]):
         limit: int = MAX_MAGNITUDE,
     ) -> None:
         self.subject, self.device, self.seed, self.limit = subject, device, seed, limit
-        self._batches: list[Inputs] = [map_tensors(lambda x: x.to(device), x) for x in batches]
-        require(self._batches, "calibration holds no inputs. Give it a few hundred.")
-        if len(self._batches) == 1 and isinstance(self._batches[0], Tensor):
-            self._batches = list(self._batches[0].chunk(4))  # so that some can be held out
+        given = [map_tensors(lambda x: x.to(device), batch) for batch in batches]
+        require(given, "calibration holds no inputs. Give it a few hundred.")
         self._exact = subject.runner(device)
+        self._batches = regrouped(given, self._exact)
         self._probes = Probes(self._exact, self._batches, task)
         generator = torch.Generator().manual_seed(seed)
         self._effects = measure(
@@ -82,9 +82,10 @@ class Calibration(Generic[S]):
         """The price that is foreseen to give this divergence. It costs no pass."""
         return self._forecast.price(divergence)
 
-    def rounded(self, price: float) -> S:
-        """At a price of 0, the steps are the finest that the limit allows."""
-        return self._pass(lambda _, at: at(price), range(len(self._batches)))
+    def rounded(self, price: float, quick: bool = False) -> S:
+        """At a price of 0, the steps are the finest that the limit allows. `quick` leaves out the
+        beam search, which is wasted on weights that will be tuned."""
+        return self._pass(lambda _, at: at(price), range(len(self._batches)), quick)
 
     def within_bytes(self, max_bytes: int) -> S:
         """Its file fits, and nearly fills the budget. If none fits, it is the smallest found."""
@@ -158,7 +159,8 @@ class Calibration(Generic[S]):
         return best[1]
 
     @torch.no_grad()
-    def _pass(self, choose: Chooser, fitted: Collection[int]) -> S:
+    def _pass(self, choose: Chooser, fitted: Collection[int], quick: bool = False) -> S:
+        paths = 1 if quick or self._size > _LARGE else _PATHS
         runner, generator = (
             self.subject.runner(self.device),
             torch.Generator().manual_seed(self.seed),
@@ -170,11 +172,11 @@ class Calibration(Generic[S]):
         def settle(key: Key, stops: lockstep.Stops | None = None) -> None:
             layer, effect = self._layer(key), self._effects[key]
             if stops:
-                layer = refit(layer, stops, effect, generator)
+                layer = refit(layer, stops, effect.emphasis, generator)
             if layer.columns is None and effect.columns:
                 columns = damp(effect.columns.dense()[None], effect.doubt, layer.density)
                 layer = replace(layer, columns=columns)
-            done[key] = weights = choose(key, partial(self._round, key, layer))
+            done[key] = weights = choose(key, partial(self._round, key, layer, paths))
             for memory, array in zip(held(runner, key), (weights.real, weights.bias), strict=True):
                 memory.copy_(torch.from_numpy(array))
             bar.update(weights.values.size)
@@ -199,8 +201,8 @@ class Calibration(Generic[S]):
         pruned = int(weight.count_nonzero()) <= (1 - _PRUNED) * weight.numel()
         return Layer(weight, bias, effect.rows, effect.bias, kept=weight != 0 if pruned else None)
 
-    def _round(self, key: Key, layer: Layer, price: float) -> QuantisedWeights:
-        values, steps, bias, bias_step = rounded(layer, price, self.limit)
+    def _round(self, key: Key, layer: Layer, paths: int, price: float) -> QuantisedWeights:
+        values, steps, bias, bias_step = rounded(layer, price, self.limit, paths)
         whole = (
             values.to("cpu", torch.int32).numpy().reshape(self.subject.weights[key].values.shape)
         )

@@ -64,6 +64,12 @@ def most_positions(columns: int) -> int:
     return max(1 << 15, 16 * columns)
 
 
+def doubt(shares: Tensor, columns: int) -> float:
+    """The ridge for a C that is summed from positions with these shares."""
+    positions = float(shares.sum() ** 2 / shares.square().sum())
+    return _RIDGE * columns / min(positions, most_positions(columns))
+
+
 class _Tally:
     """One tensor's sums."""
 
@@ -114,9 +120,8 @@ class _Tally:
         if not self.refittable:
             return Effect(rows, columns, {}, _SKETCH_RIDGE, bias)
         emphasis = {batch: strength**_EMPHASIS for batch, strength in self.strengths.items()}
-        every = torch.cat(list(emphasis.values()))
-        count = min(float(every.sum() ** 2 / every.square().sum()), most_positions(self.width))
-        return Effect(rows, columns, emphasis, _RIDGE * self.width / count, bias)
+        ridge = doubt(torch.cat(list(emphasis.values())), self.width)
+        return Effect(rows, columns, emphasis, ridge, bias)
 
     def _tokens(self) -> Tensor:
         """The strength of each row of a table, with the unseen ones provided for. Those together

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import pairwise
 from math import log
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,23 +44,67 @@ def stages(
         yield stage, rows.rest[stage] + left.clamp(min=0), torch.linalg.solve(now, moves[stage].T).T
 
 
-def round_columns(target: Tensor, lower: Tensor, dead: Tensor, limit: int) -> Tensor:
-    """Rounds (groups, rows, columns) from the last column to the first, for the cost |Δ·lower|².
+def round_columns(target: Tensor, lower: Tensor, dead: Tensor, limit: int, paths: int) -> Tensor:
+    """Whole numbers Q for a target of (groups, rows, columns). With Δ = target - Q, they make
+    |Δ·lower|² + Σ 2·dead·|Q|·lower_jj² small.
 
-    Entry j of Δ·lower holds only columns from j on, so each column has one value that makes its
-    entry zero. That value moves towards zero by `dead`, and is rounded (Frantar et al. 2023).
+    Entry j of Δ·lower holds only the columns from j on. So going from the last column to the
+    first, each has one value that would make its entry zero, and is rounded from there (Frantar
+    et al. 2023). With several `paths`, each row keeps that many of its best roundings so far.
     """
     target, dead, shares = target.mT.contiguous(), dead.mT.contiguous(), lower.mT
     errors, pivots = torch.zeros_like(target), lower.diagonal(0, 1, 2)[:, :, None]
     for start in reversed(range(0, target.shape[1], _BLOCK)):
-        block, done = slice(start, start + _BLOCK), slice(start + _BLOCK, None)
-        wanted = target[:, block] + shares[:, block, done] @ errors[:, done] / pivots[:, block]
-        near, near_shares = errors[:, block], shares[:, block, block] / pivots[:, block]
-        parts = (wanted, near_shares, -dead[:, block], dead[:, block], target[:, block], near)
-        for value, share, low, high, exact, error in zip(
-            *(reversed(part.split(1, 1)) for part in parts), strict=True
-        ):
-            value = torch.baddbmm(value, share, near)
-            value.sub_(value.clamp(low, high)).round_().clamp_(-limit, limit)
-            torch.sub(exact, value, out=error)
+        part, done = slice(start, start + _BLOCK), slice(start + _BLOCK, None)
+        exact, pivot = target[:, part], pivots[:, part]
+        wanted = exact + shares[:, part, done] @ errors[:, done] / pivot
+        block = _Block(exact, wanted, dead[:, part], shares[:, part, part] / pivot, pivot.square())
+        errors[:, part] = _greedy(block, limit) if paths == 1 else _searched(block, limit, paths)
     return (target - errors).round_().mT
+
+
+class _Block(NamedTuple):
+    """Each has a group on its first axis, and a column on its second."""
+
+    exact: Tensor
+    wanted: Tensor  # given the errors of the earlier blocks
+    dead: Tensor
+    shares: Tensor  # of this block's errors, that each column makes up for
+    curvature: Tensor
+
+    def columns(self) -> Iterator[tuple[Tensor, ...]]:
+        return zip(*(reversed(part.split(1, 1)) for part in self), strict=True)
+
+
+def _greedy(block: _Block, limit: int) -> Tensor:
+    errors = torch.zeros_like(block.exact)
+    columns = zip(block.columns(), reversed(errors.split(1, 1)), strict=True)
+    for (exact, wanted, dead, shares, _), error in columns:
+        value = torch.baddbmm(wanted, shares, errors)
+        value.sub_(value.clamp(-dead, dead)).round_().clamp_(-limit, limit)
+        torch.sub(exact, value, out=error)
+    return errors
+
+
+def _searched(block: _Block, limit: int, paths: int) -> Tensor:
+    """A beam search. Rounding the other way costs a little now, and may leave the next columns
+    nearer to whole numbers."""
+    groups, width, rows = block.exact.shape
+    errors = block.exact.new_zeros(groups * rows * paths, width)
+    costs = block.exact.new_full((groups, rows, paths), torch.inf)
+    costs[..., 0] = 0
+    first_path = paths * torch.arange(groups * rows, device=errors.device).view(groups, rows, 1)
+    down_or_up = torch.arange(2, device=errors.device)
+    for number, column in enumerate(block.columns(), 1):
+        exact, wanted, dead, shares, curvature = (part.mT for part in column)
+        value = (errors.view(groups, -1, width) @ shares).view_as(costs) + wanted
+        below = (value - value.clamp(-dead, dead)).floor_().clamp_(-limit, limit - 1)
+        options = below[..., None] + down_or_up
+        added = (
+            (value[..., None] - options).square_().addcmul_(dead[..., None], options.abs(), value=2)
+        )
+        totals = torch.addcmul(costs[..., None], curvature[..., None], added)
+        costs, best = totals.flatten(2).topk(paths, largest=False)
+        errors = errors.index_select(0, (first_path + best // 2).flatten())
+        errors[:, -number] = (exact - options.flatten(2).gather(2, best)).flatten()
+    return errors[::paths].view(groups, rows, width).mT

@@ -20,8 +20,8 @@ _LOG_PRICES = np.arange(-50.0, 5.0, 0.5)
 _QUANTILES = 64
 _BYTES_A_NAT = 1 / (8 * log(2))
 _BLIND_BYTES, _ROW_BYTES = 0.5, 0.5  # of a weight with no known effect; of a step or a bias
-_PRIOR_SHARE = 0.1  # the forecast's own scale counts like this share of the budget
-_MOST_SWING = 3.0  # a layer's price stays within this factor of the price so far
+_PRIOR_SHARE = 0.02  # the forecast's own scale counts like this share of the budget
+_MOST_SWING = 8.0  # a layer's price stays within this factor of the price so far
 _LARGE_SHARE, _NEAR, _RETRIES = 0.25, 1.2, 2
 
 
@@ -76,12 +76,12 @@ class Steering:
     def __init__(self, forecast: Mapping[Key, Array], budget: float) -> None:
         self.pending, self.budget = dict(forecast), budget
         self.learnt: dict[Key, Array] = {}  # the forecast, mended by what each layer took
-        self.spent = self._foreseen = self._log_prices = 0.0
+        self.spent = self._log_prices = 0.0
+        self._taken = self._foreseen = _PRIOR_SHARE * abs(budget) + 1
 
     def __call__(self, key: Key, at: Callable[[float], QuantisedWeights]) -> QuantisedWeights:
         own = self.pending.pop(key)
-        prior = _PRIOR_SHARE * abs(self.budget) + 1
-        scale = (self.spent + prior) / (self._foreseen + prior)
+        scale = self._taken / self._foreseen
         others, mended = scale * sum(self.pending.values()), scale * own
         log_price = self._log_price(mended + others)
         for retries in reversed(range(_RETRIES + 1)):
@@ -95,7 +95,9 @@ class Steering:
             log_price = better
         self.learnt[key] = mended
         self.spent += size
-        self._foreseen += foreseen
+        if not large:  # a large one, such as an embedding table, says little about the others
+            self._taken += size
+            self._foreseen += foreseen
         self._log_prices += size * log_price
         return weights
 

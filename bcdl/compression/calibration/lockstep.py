@@ -8,6 +8,7 @@ more memory than the activations that are alive at that point.
 from collections.abc import Callable, Generator, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +20,7 @@ from bcdl.capture.calls import Inputs
 from bcdl.compression.calibration.uses import Function, Recogniser, Use
 from bcdl.compression.subject import Key, Runner
 
+_MOST_BYTES = 3 << 29  # of activations. Batches past this are dropped as the pass goes
 _ADDITIONS = (torch.add, Tensor.add, Tensor.add_)
 _UNCHANGING = (F.dropout, Tensor.view, Tensor.size, Tensor.dim)  # in evaluation mode
 
@@ -46,6 +48,7 @@ class _Stream(TorchFunctionMode):
         self.recognise, self.pending, self.redo = recognise, pending, redo
         self.stop: Stop | None = None
         self._call: Callable[[], Tensor] | None = None
+        self._made: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         self.coroutine = greenlet(partial(self._run, runner, inputs))
 
     def _run(self, runner: Runner, inputs: Inputs) -> None:
@@ -62,6 +65,12 @@ class _Stream(TorchFunctionMode):
         if function not in _UNCHANGING and function.__name__ != "__get__":
             self._wait()
         output = function(*args, **kwargs)
+        if (
+            isinstance(output, Tensor)
+            and output.layout == torch.strided
+            and not self.recognise.is_weight(output)
+        ):
+            self._made[id(output)] = output
         use = self.recognise(function, args, kwargs)
         if use and use.key in self.pending:
             self.stop, self._call = Stop(use, output), partial(function, *args, **kwargs)
@@ -73,6 +82,21 @@ class _Stream(TorchFunctionMode):
             if self.redo:  # the weights have been rounded meanwhile
                 self.stop.output.copy_(self._call())
             self.stop = self._call = None
+
+    @property
+    def nbytes(self) -> int:
+        """Of the tensors that it has made and still holds."""
+        storages = (tensor.untyped_storage() for tensor in self._made.values())
+        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+    def advance(self) -> None:
+        """To the next layer that is pending, unless it is at one."""
+        if not self.coroutine.dead and not (self.stop and self.stop.use.key in self.pending):
+            self.coroutine.switch()
+
+    def close(self) -> None:
+        self.coroutine.throw()  # which unwinds it
+        self.stop = self._call = None
 
     def at(self, key: Key) -> Stop | None:
         return self.stop if self.stop and self.stop.use.key == key else None
@@ -98,13 +122,13 @@ def layers(
         return {n: _Stream(runner, recognise, x, pending, redo) for n, x in batches.items()}
 
     ours, theirs = streams(rounded), streams(exact)
-    every = [*ours.values(), *theirs.values()]
     try:
         while pending:
-            for stream in every:
-                waits = stream.stop and stream.stop.use.key in pending
-                if not waits and not stream.coroutine.dead:
-                    stream.coroutine.switch()
+            nbytes = 0
+            for pair in zip(ours.values(), theirs.values(), strict=True):
+                for stream in pair:
+                    stream.advance() if nbytes < _MOST_BYTES else stream.close()
+                nbytes += sum(stream.nbytes for stream in pair)
             key = next((stream.stop.use.key for stream in ours.values() if stream.stop), None)
             if key is None:
                 return
@@ -113,6 +137,5 @@ def layers(
             stops.clear()
             pending.remove(key)
     finally:
-        for stream in every:
-            stream.coroutine.throw()  # which unwinds it
-            stream.stop = stream._call = None
+        for stream in (*ours.values(), *theirs.values()):
+            stream.close()

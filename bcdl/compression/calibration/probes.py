@@ -12,14 +12,14 @@ from bcdl.compression.calibration.sketch import typical
 from bcdl.compression.subject import Runner
 from bcdl.errors import require
 from bcdl.tasks.losses import Losses
-from bcdl.tasks.task import Task
+from bcdl.tasks.task import LEAST_ODDS, Task
 
 _SPREAD_ROWS = 256
 _SPREAD_BATCHES = 64
 # An output that is no probability counts as a Gaussian with this share of its own variance. A
 # divergence of 0.01 is then an error of 7% of its spread: about as mild as in a classifier.
 _NOISE = 0.25
-_HEAT, _EVEN = 1.0, 0.0
+_EVEN = 0.5
 
 
 class Probes:
@@ -39,11 +39,14 @@ class Probes:
             else Losses(Task("regression"), _NOISE * _variances(parts))
             for number, parts in enumerate(zip(*found, strict=True))
         ]
+        judged = self._losses[0]
+        if judged.task.kind != "regression":
+            doubts = [_chances(judged, judged.logits(rows[0]))[1].flatten() for rows in found]
+            self._usual_doubt = float(torch.cat(doubts).mean().clamp(min=LEAST_ODDS))
         self.information = inf  # the divergence of a model that always gives the mean output
         if len({rows[0].shape[1] for rows in found}) == 1:
-            judged = torch.cat([rows[0][:_SPREAD_ROWS] for rows in found])
-            mean = judged.mean(0).expand_as(judged)
-            self.information = float(self._losses[0].imitation(mean, judged)) or inf
+            some = torch.cat([rows[0][:_SPREAD_ROWS] for rows in found])
+            self.information = float(judged.imitation(some.mean(0).expand_as(some), some)) or inf
 
     def rows(self, outputs: Sequence[Tensor], inputs: Inputs) -> list[Tensor]:
         """Each output with a row for each position that counts."""
@@ -80,20 +83,27 @@ class Probes:
             noise, answers = signs.to(part.device), part.numel()
             if losses.task.kind == "regression":
                 noise /= losses.variances**0.5
-            elif losses.task.kind == "classification":
-                part, answers = losses.logits(part), len(part)
-                chances = (part.detach() / _HEAT).softmax(1)
-                noise *= chances.sqrt()
-                noise -= chances.mul_(noise.sum(1, keepdim=True))
-                if _EVEN:
-                    u = noise.square().sum(1, keepdim=True) + 1e-12
-                    noise *= (u.mean() / u) ** (_EVEN / 2)
             else:
                 part = losses.logits(part)
-                noise *= (part.detach().sigmoid() * (-part.detach()).sigmoid()).sqrt()
+                chances, doubts = _chances(losses, part.detach())
+                if losses.task.kind == "classification":
+                    answers = len(part)
+                    noise *= chances.sqrt()
+                    noise -= chances.mul_(noise.sum(1, keepdim=True))
+                else:
+                    noise *= doubts.sqrt()
+                noise *= (self._usual_doubt / doubts.clamp(min=LEAST_ODDS)) ** (_EVEN / 2)
             # A masked class has a logit of -inf, which spoils this sum but not its gradient.
             total = total + part.flatten() @ noise.flatten() * (len(rows[0]) / answers) ** 0.5
         return total
+
+
+def _chances(losses: Losses, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """With each answer's doubt, which is the trace of its Hessian."""
+    if losses.task.kind == "classification":
+        chances = logits.softmax(1)
+        return chances, 1 - torch.linalg.vector_norm(chances, dim=1, keepdim=True).square()
+    return logits.sigmoid(), logits.sigmoid() * (-logits).sigmoid()
 
 
 def _variances(parts: Sequence[Tensor]) -> Tensor:

@@ -12,21 +12,23 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from bcdl.compression.calibration.effects import Effect, most_positions, sample
+from bcdl.compression.calibration.effects import doubt, most_positions, sample
 from bcdl.compression.calibration.lockstep import Stop, Stops
 from bcdl.compression.calibration.rounding import Layer, damp
 
 
-def refit(layer: Layer, stops: Stops, effect: Effect, generator: torch.Generator) -> Layer:
+def refit(
+    layer: Layer, stops: Stops, emphases: dict[int, Tensor], generator: torch.Generator
+) -> Layer:
     weight, centred = layer.weight, bool(len(layer.bias))
     groups, width = next(iter(stops.values()))[0].use.groups, weight.shape[1]
     square = weight.new_zeros(groups, width, width)
     cross = weight.new_zeros(groups, width, len(weight) // groups)
     mean, shift = torch.zeros_like(square[:, :1]), torch.zeros_like(cross[:, :1])
-    least = torch.cat(list(effect.emphasis.values())).sum() / most_positions(width)
-    total, origin = 0.0, None
+    least = sum(emphases[n].sum() for n in stops if n in emphases) / most_positions(width)
+    shares, origin = [], None
     for batch, (ours, theirs) in stops.items():
-        drift, emphasis = _drift(ours, theirs), effect.emphasis.get(batch)
+        drift, emphasis = _drift(ours, theirs), emphases.get(batch)
         if emphasis is None or len(emphasis) != len(drift):  # rounding changed this batch's route
             continue
         chosen, share = sample(emphasis, least, generator)
@@ -42,17 +44,18 @@ def refit(layer: Layer, stops: Stops, effect: Effect, generator: torch.Generator
         cross.baddbmm_(weighted, drift)
         mean += share[None] @ x * centred
         shift += share[None] @ drift * centred
-        total += float(share.sum())
+        shares.append(share)
     if origin is None:
         return layer
 
+    total = float(torch.cat(shares).sum())
     mean, shift = mean / total, shift / total
     square.baddbmm_(mean.mT, mean, beta=1 / total, alpha=-1)
     cross.baddbmm_(mean.mT, shift, beta=1 / total, alpha=-1)
     mean += origin
     power = square.diagonal(0, 1, 2).sum(1) + mean.square().sum((1, 2))
     power = power.clamp(min=torch.finfo().tiny)[:, None, None]
-    columns = damp(square.div_(power), effect.doubt, layer.density)
+    columns = damp(square.div_(power), doubt(torch.cat(shares), width), layer.density)
     change = torch.cholesky_solve(cross / power, torch.linalg.cholesky(columns))
     change = change.mT.flatten(0, 1) if layer.kept is None else change.mT.flatten(0, 1) * layer.kept
     layer = replace(layer, bias=layer.bias + shift.flatten()[: len(layer.bias)], mean=mean[:, 0])

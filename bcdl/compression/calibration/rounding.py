@@ -73,10 +73,12 @@ def damp(columns: Tensor, doubt: float, density: float) -> Tensor:
     return columns
 
 
-def rounded(layer: Layer, price: float, limit: int) -> tuple[Tensor, Tensor, Tensor, float]:
+def rounded(
+    layer: Layer, price: float, limit: int, paths: int
+) -> tuple[Tensor, Tensor, Tensor, float]:
     """Whole numbers within ±limit, each row's step, the bias and its step."""
     if layer.columns is not None:
-        values, steps = _with_feedback(layer, layer.columns, price, limit)
+        values, steps = _with_feedback(layer, layer.columns, price, limit, paths)
     else:
         curvature = layer.rows.diagonal / layer.weight.shape[1]
         blind = _BLIND_STEP * layer.variances.sqrt()
@@ -101,7 +103,7 @@ def rounded(layer: Layer, price: float, limit: int) -> tuple[Tensor, Tensor, Ten
 
 
 def _with_feedback(
-    layer: Layer, columns: Tensor, price: float, limit: int
+    layer: Layer, columns: Tensor, price: float, limit: int, paths: int
 ) -> tuple[Tensor, Tensor]:
     groups, width = columns.shape[:2]
     # The last column is rounded first. The strongest then have the most others to make up for them.
@@ -135,8 +137,8 @@ def _with_feedback(
         dead = _DEAD_ZONE * price / (curvature * units.square()).clamp(min=_TINY)
         if layer.kept is not None:
             pruned = ~layer.kept[stage][:, order].view_as(target)
-            target, dead = target.masked_fill(pruned, 0), dead.masked_fill(pruned, torch.inf)
-        found = round_columns(target / units, lower, dead, limit).flatten(0, 1)
+            target, dead = target.masked_fill(pruned, 0), dead.masked_fill(pruned, 1 / _TINY)
+        found = round_columns(target / units, lower, dead, limit, paths).flatten(0, 1)
         values[stage] = found[:, order.argsort()]
         carried += rows.factor[stage].T @ (found * step[:, None] - weight)
     return values, steps

@@ -93,6 +93,9 @@ class Recogniser:
         self._weights = {key: held(runner, key)[0] for key in runner.slots}
         self._keys = {weight.data_ptr(): key for key, weight in self._weights.items()}
 
+    def is_weight(self, tensor: Tensor) -> bool:
+        return tensor.layout == torch.strided and tensor.data_ptr() in self._keys
+
     def __call__(
         self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Use | None:
@@ -100,7 +103,7 @@ class Recogniser:
             return None
         arguments = dict(zip(_ARGUMENTS[function], args, strict=False)) | kwargs
         weight, x = arguments.get("weight"), arguments.get("input")
-        if weight is None or x is None or weight.is_sparse or weight.data_ptr() not in self._keys:
+        if weight is None or x is None or not self.is_weight(weight):
             return None
         key = self._keys[weight.data_ptr()]
         if function in _CONVOLUTIONS:
