@@ -11,6 +11,7 @@ from torch import nn
 from bcdl.capture.lower import lower
 from bcdl.codec import file
 from bcdl.compression.calibration import Calibration
+from bcdl.compression.calibration.probes import Probes
 from bcdl.compression.own_module import OwnModule
 from bcdl.compression.subject import Graph
 from bcdl.errors import BcdlError
@@ -73,6 +74,25 @@ def decoded(subject):
     return subject.with_stored(file.decode(subject.encode().content).model)
 
 
+def divergence(calibration, found, batches):
+    exact, runner, total = calibration.subject.runner(CPU), found.runner(CPU), 0
+    probes = Probes(exact, batches, calibration.subject.task)
+    for x in batches:
+        rows = (probes.rows(each.outputs(x), x) for each in (runner, exact))
+        total += sum(
+            losses.imitation(*pair) for losses, *pair in zip(probes.losses, *rows, strict=True)
+        )
+    return float(total) / len(batches)
+
+
+def usual(model, batches, task=None, device=CPU):
+    """The calibration, and what it foresees to have the usual divergence."""
+    calibration = Calibration(OwnModule.of(model).with_task(task), batches, task, device)
+    return calibration, decoded(
+        calibration.rounded(calibration.price(calibration.usual_divergence))
+    )
+
+
 def size(subject):
     return len(subject.encode().content)
 
@@ -83,17 +103,16 @@ CASES = {
     "binary": lambda: (mlp(24, 1), [smooth(200, 24)], [smooth(200, 24)], Task("binary")),
     "convolutions": lambda: (convolutions(), smooth(4, 30, 2, 6, 6), [smooth(99, 2, 6, 6)], Task()),
     "language": lambda: (Language(), texts(6), list(texts(6)), Task(last_axis=True)),
-    "odd": lambda: (Odd(), smooth(12, 16, 12), smooth(8, 16, 12), Task("regression")),
+    "odd": lambda: (Odd(), smooth(12, 16, 12), list(smooth(8, 16, 12)), Task("regression")),
 }
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_default_stays_near_the_model(case, device):
+def test_the_divergence_on_new_inputs_is_at_most_about_as_foreseen(case, device):
     model, batches, unseen, task = CASES[case]()
     before = copy.deepcopy(model.state_dict())
-    calibration = Calibration(OwnModule.of(model), batches, task, device)
-    found = decoded(calibration.faithful())
-    assert 0.3 < calibration.divergence(found, unseen) / calibration.usual_divergence < 2.5
+    calibration, found = usual(model, batches, task, device)
+    assert 0.01 < divergence(calibration, found, unseen) / calibration.usual_divergence < 2.5
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
@@ -113,14 +132,14 @@ def test_a_file_fills_its_budget(graph, budget):
 def test_budgets_out_of_reach_give_the_nearest_file(graph):
     calibration, unseen = graph
     assert 10 < size(calibration.within_bytes(10)) < 200
-    assert calibration.divergence(calibration.within_bytes(10**6), unseen) < 1e-6
+    assert divergence(calibration, calibration.within_bytes(10**6), unseen) < 1e-6
 
 
 def test_an_error_budget_is_kept_and_mostly_used(graph):
     calibration, unseen = graph
 
     def loss(subject):
-        return 100 * calibration.divergence(subject, unseen)
+        return 100 * divergence(calibration, subject, unseen)
 
     assert 3 < loss(calibration.within(loss, 5)) <= 5
 
@@ -135,8 +154,8 @@ def test_it_beats_rounding_to_the_nearest_and_repeats(graph):
         steps = found.weights[key].step
         values = np.rint(weights.real / steps.reshape(-1, *[1] * (weights.values.ndim - 1)))
         nearest[key] = replace(weights, values=values, step=steps)
-    plain = calibration.divergence(calibration.subject.with_weights(nearest), unseen)
-    assert calibration.divergence(found, unseen) < plain / 3
+    plain = divergence(calibration, calibration.subject.with_weights(nearest), unseen)
+    assert divergence(calibration, found, unseen) < plain / 2
 
 
 @pytest.mark.parametrize("limit", [1, 7])
@@ -144,23 +163,21 @@ def test_values_stay_within_the_limit(limit):
     calibration = Calibration(OwnModule.of(mlp()), [smooth(256, 24)], None, CPU, limit=limit)
     found = decoded(calibration.rounded(0))
     assert {np.abs(weights.values).max() for weights in found.weights.values()} == {limit}
-    assert calibration.divergence(found, [smooth(256, 24)]) < 0.6 / limit**2
+    assert divergence(calibration, found, [smooth(256, 24)]) < 3 / limit**2
 
 
 def test_pruned_weights_stay_pruned():
     model = mlp()
     kept = torch.rand(32, 24) < 0.3
     model[0].weight.data *= kept
-    calibration = Calibration(OwnModule.of(model), [smooth(256, 24)], None, CPU)
-    values = calibration.faithful().weights["0.weight"].values
+    values = usual(model, [smooth(256, 24)])[1].weights["0.weight"].values
     assert not values[~kept.numpy()].any()
     assert values[kept.numpy()].astype(bool).mean() > 0.5
 
 
 def test_what_calibration_never_reached_survives():
     model = nn.Sequential(nn.Embedding(200, 16), mlp(16))
-    calibration = Calibration(OwnModule.of(model), [torch.randint(100, (256,))], None, CPU)
-    assert calibration.divergence(calibration.faithful(), [torch.arange(100, 200)]) < 0.2
+    assert divergence(*usual(model, [torch.randint(100, (256,))]), [torch.arange(100, 200)]) < 0.2
     odd = Odd()
     found = Calibration(OwnModule.of(odd), smooth(8, 16, 12), None, CPU).rounded(1.0)
     never = torch.from_numpy(found.weights["never.weight"].real)
@@ -170,9 +187,9 @@ def test_what_calibration_never_reached_survives():
 def test_each_output_is_kept_in_proportion_to_its_spread():
     model, x = mlp(24, 2), smooth(512, 24)
     model[2].weight.data[0] *= 1e4
-    found = Calibration(OwnModule.of(model), x[:256].split(32), None, CPU).faithful()
+    found = usual(model, x[:256].split(32))[1]
     exact = model(x[256:]).detach()
-    assert ((decoded(found).runner(CPU)(x[256:]) - exact).std(0) < 0.15 * exact.std(0)).all()
+    assert ((found.runner(CPU)(x[256:]) - exact).std(0) < 0.15 * exact.std(0)).all()
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ from bcdl.compression.calibration import lockstep
 from bcdl.compression.calibration.batches import regrouped
 from bcdl.compression.calibration.effects import measure
 from bcdl.compression.calibration.feedback import round_columns, stages
+from bcdl.compression.calibration.layer import Layer
 from bcdl.compression.calibration.probes import Probes
 from bcdl.compression.calibration.refit import refit
-from bcdl.compression.calibration.rounding import Layer
 from bcdl.compression.calibration.sketch import Curvature, Sketch
 from bcdl.compression.calibration.uses import Recogniser, held
 from bcdl.compression.own_module import OwnModule
@@ -99,19 +99,23 @@ def test_a_sketch_keeps_the_diagonal_and_overstates_no_direction(rank, exact):
 @pytest.mark.parametrize(
     "task", [Task(), Task(probabilities=True), Task("multilabel"), Task("regression"), None]
 )
-def test_probes_have_the_curvature_of_the_divergence(task):
-    runner, x = runner_of(nn.Linear(4, 3)), 3 * torch.randn(5, 4)
+def test_probes_have_the_curvature_of_the_divergence(task, monkeypatch):
+    monkeypatch.setattr("bcdl.compression.calibration.probes._EVEN", 0)
+    layer, x = nn.Linear(4, 3), 3 * torch.randn(5, 4)
+    end = nn.Softmax(1) if task and task.probabilities else nn.Identity()
+    runner = runner_of(nn.Sequential(layer, end))
     probes, generator = Probes(runner, [x], task), torch.Generator().manual_seed(0)
-    logits, direction = runner(x), torch.randn(5, 3)
+    logits, direction = layer(x).detach(), torch.randn(5, 3)
 
     def moved(by):
-        outputs = logits + by * direction
-        return probes.rows([outputs.softmax(1) if task and task.probabilities else outputs], x)
+        return probes.rows([end(logits + by * direction)], x)
 
     by = torch.zeros((), requires_grad=True)
     slopes = [torch.autograd.grad(probes.draw(moved(by), generator), by)[0] for _ in range(600)]
     foreseen = 0.05**2 / 2 * float(torch.stack(slopes).square().mean()) / len(x)
-    assert probes.divergence(moved(0.05), moved(0)) == pytest.approx(foreseen, rel=0.15)
+    assert float(probes.losses[0].imitation(*moved(0.05), *moved(0))) == pytest.approx(
+        foreseen, rel=0.15
+    )
 
 
 def test_padded_positions_do_not_count():
@@ -122,7 +126,7 @@ def test_padded_positions_do_not_count():
     runner, ids = runner_of(Encoder(9, 4)), torch.randint(1, 9, (8, 6))
     ids[:, 2:] = 0
     batches = [{"input_ids": ids, "attention_mask": (ids > 0).long()}]
-    effects = measure(runner, {"weight"}, batches, Probes(runner, batches, None), torch.Generator())
+    effects = measure(runner, {"weight"}, batches, Probes(runner, batches, None), 0)
     strengths = effects["weight"].rows.diagonal
     assert strengths[0] == strengths.min()
 
@@ -131,14 +135,14 @@ def test_the_measured_effect_foretells_what_noise_in_a_layer_does():
     model = nn.Sequential(nn.Conv1d(4, 8, 3), nn.ReLU(True), nn.Flatten(), nn.Linear(48, 5))
     runner, batches = runner_of(model), list(torch.randn(512, 4, 8).split(64))
     probes, x = Probes(runner, batches, Task()), torch.cat(batches)
-    effects = measure(runner, set(), batches, probes, torch.Generator().manual_seed(0))
-    exact = [runner(x)]
+    effects = measure(runner, set(), batches, probes, 0)
+    exact = runner(x)
     for key, effect in effects.items():
         weight, found = held(runner, key)[0], []
         for _ in range(20):
             noise = 0.01 * torch.randn_like(weight)
             weight += noise
-            found.append(probes.divergence([runner(x)], exact))
+            found.append(float(probes.losses[0].imitation(runner(x), exact)))
             weight -= noise
         foreseen = 0.01**2 / 2 * float(effect.rows.diagonal.sum())
         assert sum(found) / 20 == pytest.approx(foreseen, rel=0.25)
@@ -193,7 +197,7 @@ def test_later_rows_move_as_the_whole_curvature_says():
 
 @torch.no_grad()
 def test_lockstep_shows_each_layer_what_a_fresh_pass_would():
-    model, batches = Residual(), dict(enumerate(torch.randn(3, 10, 6)))
+    model, batches = Residual(), torch.randn(3, 10, 6)
     changed, exact, seen = runner_of(model), runner_of(model), []
     for key, stops in lockstep.layers(changed, exact, batches, reversed(changed.slots)):
         seen.append(
@@ -202,7 +206,7 @@ def test_lockstep_shows_each_layer_what_a_fresh_pass_would():
         held(changed, key)[0].mul_(-2)
     assert [key for key, _ in seen] == ["first.weight", "second.weight", "last.weight"]
     net = changed.module
-    for number, x in batches.items():
+    for number, x in enumerate(batches):
         hidden = net.first(x).relu()
         torch.testing.assert_close(seen[1][1][number], (hidden.tanh(), hidden))
         torch.testing.assert_close(seen[2][1][number][0], hidden + net.second(hidden.tanh()))
@@ -219,7 +223,7 @@ def test_an_interrupted_lockstep_unwinds_every_pass():
             finally:
                 left.append(1)
 
-    model, batches = Careful(), dict(enumerate(torch.randn(3, 10, 6)))
+    model, batches = Careful(), torch.randn(3, 10, 6)
     layers = lockstep.layers(runner_of(model), runner_of(model), batches, ["second.weight"])
     next(layers)
     with pytest.raises(KeyboardInterrupt):
@@ -231,7 +235,7 @@ def test_an_interrupted_lockstep_unwinds_every_pass():
 @torch.no_grad()
 def test_lockstep_drops_the_batches_that_memory_does_not_hold(monkeypatch):
     monkeypatch.setattr(lockstep, "_MOST_BYTES", 3 * 2 * 240)  # three pairs of one activation
-    model, batches = Residual(), dict(enumerate(torch.randn(9, 10, 6)))
+    model, batches = Residual(), torch.randn(9, 10, 6)
     layers = lockstep.layers(runner_of(model), runner_of(model), batches, runner_of(model).slots)
     assert [list(stops) for _, stops in layers] == [[0, 1, 2], [0], [0]]
 
@@ -257,7 +261,7 @@ def test_a_refit_is_the_least_squares_fit_to_the_exact_residual_stream(monkeypat
     model, x = Residual(), torch.randn(300, 6)
     changed, exact = runner_of(model), runner_of(model)
     held(changed, "first.weight")[0].add_(0.2 * torch.randn(6, 6))
-    batches, shares = dict(enumerate(x.split(100))), torch.rand(300) + 0.5
+    batches, shares = x.split(100), torch.rand(300) + 0.5
     rows = Curvature.of_diagonal(torch.ones(6))
     emphases = dict(enumerate(shares.split(100)))
     monkeypatch.setattr("bcdl.compression.calibration.effects._RIDGE", 0)

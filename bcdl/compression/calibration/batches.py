@@ -11,7 +11,6 @@ from bcdl.capture.calls import Inputs, map_tensors, tensors_in
 from bcdl.compression.subject import Runner
 
 _TOKENS = 512  # in a batch; a language model's logits for these take 100 MB
-_PARTS = 4  # of a lone batch, so that some of it can be held out
 
 
 def regrouped(batches: list[Inputs], runner: Runner) -> list[Inputs]:
@@ -20,8 +19,6 @@ def regrouped(batches: list[Inputs], runner: Runner) -> list[Inputs]:
         if all(_mask(batch) is not None for batch in batches) and _ignores_padding(runner, batches):
             batches = _by_length(batches)
         batches = [part for batch in batches for part in _split(batch, _TOKENS)]
-    if len(batches) == 1 and isinstance(batches[0], Tensor):
-        batches = list(batches[0].chunk(_PARTS))
     return Random(0).sample(batches, len(batches))
 
 

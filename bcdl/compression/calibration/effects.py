@@ -169,10 +169,10 @@ def measure(
     tables: set[Key],
     batches: Sequence[Inputs],
     probes: Probes,
-    generator: torch.Generator,
+    seed: int,
 ) -> dict[Key, Effect]:
     """One pass forwards and backwards. A few inputs are probed several times."""
-    recognise = Recogniser(runner)
+    recognise, generator = Recogniser(runner), torch.Generator().manual_seed(seed)
     tallies = {key: _Tally(held(runner, key)[0], key in tables, generator) for key in runner.slots}
     weights = {key: getattr(*slot.weight[0]) for key, slot in runner.slots.items()}
     biases = {key: getattr(*slot.bias[0]) for key, slot in runner.slots.items() if slot.bias}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bcdl.compression.calibration.sketch import Curvature, typical
+from bcdl.compression.calibration.sketch import TINY, Curvature, typical
 
 _BLOCK = 128  # columns whose errors are passed on in one product
 _STAGES = 8  # twice as many saves a further 0.5%
@@ -35,7 +35,7 @@ def stages(
         )
         number = (sets[0] * _STAGES / count + fall.nan_to_num(0, 0)).long()
         sets = list(order.split(number.unique_consecutive(return_counts=True)[1].tolist()))
-    factor, moves = rows.factor, rows.factor / (rows.rest + prior).clamp(min=1e-30)[:, None]
+    factor, moves = rows.factor, rows.factor / (rows.rest + prior).clamp(min=TINY)[:, None]
     freedoms = [torch.eye(factor.shape[1], device=device)]
     for stage in reversed(sets):
         freedoms.insert(0, freedoms[0] + factor[stage].T @ moves[stage])

@@ -10,7 +10,7 @@ from torch import Tensor
 from bcdl.capture.calls import as_array
 from bcdl.codec import bulk
 from bcdl.compression.calibration.effects import Effect
-from bcdl.compression.calibration.rounding import Layer
+from bcdl.compression.calibration.layer import Layer
 from bcdl.compression.calibration.sketch import typical
 from bcdl.compression.subject import Key
 from bcdl.graph.steps import code_of

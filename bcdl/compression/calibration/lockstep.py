@@ -5,7 +5,7 @@ forward pass is a coroutine that waits just after a layer, so the whole costs on
 more memory than the activations that are alive at that point.
 """
 
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -111,7 +111,7 @@ def _other_term(output: Tensor, *terms: Any) -> Tensor | None:
 
 
 def layers(
-    rounded: Runner, exact: Runner, batches: Mapping[int, Inputs], keys: Iterable[Key]
+    rounded: Runner, exact: Runner, batches: Sequence[Inputs], keys: Iterable[Key]
 ) -> Generator[tuple[Key, Stops]]:
     """Those of `keys` that the batches reach, in that order. The caller writes each layer's new
     weights into `rounded`'s memory, and the rounded pass goes on from what those give."""
@@ -119,7 +119,7 @@ def layers(
 
     def streams(runner: Runner) -> dict[int, _Stream]:
         recognise, redo = Recogniser(runner), runner is rounded
-        return {n: _Stream(runner, recognise, x, pending, redo) for n, x in batches.items()}
+        return {n: _Stream(runner, recognise, x, pending, redo) for n, x in enumerate(batches)}
 
     ours, theirs = streams(rounded), streams(exact)
     try:

@@ -7,18 +7,18 @@ from math import inf
 import torch
 from torch import Tensor
 
-from bcdl.capture.calls import Inputs
-from bcdl.compression.calibration.sketch import typical
+from bcdl.capture.calls import Inputs, unpadded
+from bcdl.compression.calibration.sketch import TINY, typical
 from bcdl.compression.subject import Runner
+from bcdl.compression.yardstick import ASSUMED_NOISE
 from bcdl.errors import require
 from bcdl.tasks.losses import Losses
 from bcdl.tasks.task import LEAST_ODDS, Task
 
 _SPREAD_ROWS = 256
 _SPREAD_BATCHES = 64
-# An output that is no probability counts as a Gaussian with this share of its own variance. A
-# divergence of 0.01 is then an error of 7% of its spread: about as mild as in a classifier.
-_NOISE = 0.25
+# An answer counts by its doubt to the power 1 - this. The Fisher information alone would ignore the
+# answers that the model is sure of, though on new inputs many of them are near to changing.
 _EVEN = 0.5
 
 
@@ -33,13 +33,13 @@ class Probes:
             found.append(self.rows(runner.outputs(batches[number]), batches[number]))
             if sum(len(rows[0]) for rows in found) >= _SPREAD_ROWS:
                 break
-        self._losses = [
+        self.losses = [
             Losses(replace(task, last_axis=True))
             if task and task.kind != "regression" and not number
-            else Losses(Task("regression"), _NOISE * _variances(parts))
+            else Losses(Task("regression"), ASSUMED_NOISE * _variances(parts))
             for number, parts in enumerate(zip(*found, strict=True))
         ]
-        judged = self._losses[0]
+        judged = self.losses[0]
         if judged.task.kind != "regression":
             doubts = [_chances(judged, judged.logits(rows[0]))[1].flatten() for rows in found]
             self._usual_doubt = float(torch.cat(doubts).mean().clamp(min=LEAST_ODDS))
@@ -50,12 +50,10 @@ class Probes:
 
     def rows(self, outputs: Sequence[Tensor], inputs: Inputs) -> list[Tensor]:
         """Each output with a row for each position that counts."""
-        mask = inputs.get("attention_mask") if isinstance(inputs, dict) else None
         found = []
         for number, output in enumerate(outputs):
             output = torch.atleast_1d(output).float()
-            if isinstance(mask, Tensor) and output.ndim == 3 and output.shape[:2] == mask.shape:
-                output = output if mask.all() else output[mask != 0]
+            output = unpadded(output, inputs) if output.ndim == 3 else output
             task = self._task if self._task and not number else Task(last_axis=output.ndim == 3)
             found.append(task.rows(output))
         require(
@@ -65,11 +63,6 @@ class Probes:
         )
         return found
 
-    def divergence(self, ours: list[Tensor], theirs: list[Tensor]) -> float:
-        """Of two results of `rows`."""
-        parts = zip(self._losses, ours, theirs, strict=True)
-        return sum(float(losses.imitation(new, old)) for losses, new, old in parts)
-
     def draw(self, rows: list[Tensor], generator: torch.Generator) -> Tensor:
         """A random number whose gradient g has E[ggᵀ] = the Hessian of the divergence, times the
         number of judged rows. That Hessian is the Fisher information, so it needs no labels.
@@ -78,7 +71,7 @@ class Probes:
         Unlike a sampled label, that reaches every class each time.
         """
         total = rows[0].new_zeros(())
-        for losses, part in zip(self._losses, rows, strict=True):
+        for losses, part in zip(self.losses, rows, strict=True):
             signs = torch.empty(part.shape).bernoulli_(generator=generator).mul_(2).sub_(1)
             noise, answers = signs.to(part.device), part.numel()
             if losses.task.kind == "regression":
@@ -113,4 +106,4 @@ def _variances(parts: Sequence[Tensor]) -> Tensor:
     rows = torch.cat(list(parts))
     variances, squares = rows.var(0, correction=0), rows.square().mean(0)
     varies = variances > torch.finfo().eps ** 2 * squares
-    return variances.where(varies, squares.maximum(typical(squares))).clamp(min=1e-30)
+    return variances.where(varies, squares.maximum(typical(squares))).clamp(min=TINY)

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from bcdl.compression.calibration.effects import doubt, most_positions, sample
+from bcdl.compression.calibration.layer import Layer, damp
 from bcdl.compression.calibration.lockstep import Stop, Stops
-from bcdl.compression.calibration.rounding import Layer, damp
 
 
 def refit(

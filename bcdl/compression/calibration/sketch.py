@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+TINY = 1e-30  # keeps a divisor from zero, and its reciprocal within float32
 _RESOLVED = 1e-5  # of the largest eigenvalue; below it float32 holds only noise
 
 

@@ -1,0 +1,51 @@
+"""One layer as rounding sees it: a matrix, and the curvature along its rows and columns."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bcdl.compression.calibration.sketch import TINY, Curvature, typical
+
+
+@dataclass(frozen=True)
+class Layer:
+    """What is to be rounded. Rows form one or more equal groups, each with inputs of its own."""
+
+    weight: Tensor  # (rows, columns)
+    bias: Tensor
+    rows: Curvature
+    bias_curvature: float
+    columns: Tensor | None = None  # (groups, columns, columns); None to round to the nearest
+    mean: Tensor | None = None  # of the inputs, (groups, columns)
+    kept: Tensor | None = None  # in a pruned layer, the weights that may be nonzero
+
+    @property
+    def density(self) -> float:
+        """Among the rows and columns that are in use."""
+        if self.kept is None:
+            return 1.0
+        return int(self.kept.sum()) / max(1, int(self.kept.any(0).sum() * self.kept.any(1).sum()))
+
+    @property
+    def variances(self) -> Tensor:
+        """The mean square of each row's weights."""
+        count = self.weight.shape[1] if self.kept is None else self.kept.sum(1).clamp(min=1)
+        return (torch.linalg.vector_norm(self.weight, dim=1).square() / count).clamp(min=TINY)
+
+    def bias_for(self, weight: Tensor) -> Tensor:
+        """The bias that keeps the mean output, with this weight instead."""
+        if self.mean is None or not len(self.bias):
+            return self.bias
+        lost = (self.weight - weight).unflatten(0, (len(self.mean), -1))
+        return self.bias + (lost @ self.mean[:, :, None]).flatten()
+
+
+def damp(columns: Tensor, doubt: float, density: float) -> Tensor:
+    """Adds the ridge to C, in place. In a pruned layer only a share of a weight's neighbours can
+    make up for it, which on average scales all but the diagonal by that share."""
+    diagonal = columns.diagonal(0, 1, 2).clamp(min=0)
+    rounding_errors = 1e-4 * diagonal + 1e-6 * diagonal.mean(1, keepdim=True) + 1e-12
+    columns *= density
+    columns.diagonal(0, 1, 2).copy_(diagonal + doubt * typical(diagonal) + rounding_errors)
+    return columns
