@@ -46,11 +46,11 @@ def prelu(channels):
     return layer
 
 
-def assert_lowers(net, *shape):
+def assert_lowers(net, *shape, atol=1e-8):
     net, x = net.double().eval(), 4 * torch.randn(2, *shape, dtype=torch.float64)
     program = lower(net, x)
     actual = interpreter.predict(program, x.numpy())
-    np.testing.assert_allclose(actual, net(x.clone()).detach(), rtol=1e-7, atol=1e-8)
+    np.testing.assert_allclose(actual, net(x.clone()).detach(), rtol=1e-7, atol=atol)
     return program
 
 

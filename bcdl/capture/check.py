@@ -27,7 +27,7 @@ def probes_near(examples: Sequence[Tensor], count: int) -> list[Tensor]:
     """Rows of the examples, then the same with noise, since an example may be all zeros."""
     generator, probes = torch.Generator().manual_seed(0), []
     for example in examples:
-        rows = example[torch.arange(count) % len(example)].double()
+        rows = example[torch.arange(count) % len(example)].double().nan_to_num(0, 0, 0)
         noise = torch.randn(rows.shape, generator=generator, dtype=rows.dtype)
         rows[count // 2 :] += (_NOISE * spread(example) or 1) * noise[count // 2 :]
         if not example.is_floating_point():
@@ -37,7 +37,7 @@ def probes_near(examples: Sequence[Tensor], count: int) -> list[Tensor]:
 
 
 def spread(example: Tensor) -> float:
-    return float(example.double().std(correction=0).nan_to_num())
+    return float(example.double().std(correction=0).nan_to_num(0, 0, 0))
 
 
 def difference(program: Program, forward: Forward, probes: list[Tensor]) -> str | None:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from bcdl.capture.calls import tensors_in
 from bcdl.graph import ops
+from bcdl.graph.ops.resampling import Taps
 from bcdl.graph.program import Program
 from bcdl.graph.weights import along_channels
 
@@ -50,7 +51,7 @@ class OpModule(nn.Module):
         elif isinstance(op, ops.Take | ops.Spread):
             self.register_buffer("index", torch.tensor(np.flatnonzero(op.mask)))
         elif isinstance(op, ops.Crop | ops.Resize):
-            self.axes = nn.Sequential(*(_Taps(op, axis, xs[0][1 + axis]) for axis in (0, 1)))
+            self.axes = nn.Sequential(*(_Pass(*each) for each in op.passes(xs[0]).items()))
 
     def forward(self, x: Tensor, *others: Tensor) -> Tensor:
         match op := self.op:
@@ -101,16 +102,16 @@ class OpModule(nn.Module):
         raise NotImplementedError(op)
 
 
-class _Taps(nn.Module):
+class _Pass(nn.Module):
     """Resamples one axis."""
 
     low: Tensor
     high: Tensor
     share: Tensor
 
-    def __init__(self, op: ops.Resampling, axis: int, length: int) -> None:
+    def __init__(self, axis: int, taps: Taps) -> None:
         super().__init__()
-        low, high, share = op.taps(axis, length)
+        low, high, share = taps
         self.dim, self.blends = 2 + axis, bool(share.any())
         self.register_buffer("low", torch.tensor(low))
         self.register_buffer("high", torch.tensor(high))
@@ -119,9 +120,7 @@ class _Taps(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         low = x.index_select(self.dim, self.low)
         return (
-            low + (x.index_select(self.dim, self.high) - low) * self.share.to(x.dtype)
-            if self.blends
-            else low
+            low + (x.index_select(self.dim, self.high) - low) * self.share if self.blends else low
         )
 
 

@@ -199,8 +199,7 @@ class _Graph:
 
     def resample(self, op: ops.Resampling, shape: Shape, x: str) -> str:
         """Gathers, because runtimes differ from torch on where Resize puts a tie."""
-        for axis in (0, 1):
-            low, high, share = op.taps(axis, shape[1 + axis])
+        for axis, (low, high, share) in op.passes(shape).items():
             if low.min() < 0:  # position -1 is then the fill
                 margin = self.integers(np.arange(8) == 6 + axis)
                 x = self.node("Pad", x, margin, self.floats(op.fill))

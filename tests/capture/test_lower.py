@@ -179,7 +179,7 @@ def test_padding_and_upsampling():
         in_1d(resize(size=7, mode="linear", align_corners=True)),
         in_1d(resize(size=44)),
     ]
-    assert_lowers(SideBySide(nn.Conv2d(3, 4, 1), cases), 3, 5, 6)
+    assert_lowers(SideBySide(nn.Conv2d(3, 4, 1), cases), 3, 5, 6, atol=1e-6)  # float32 shares
 
 
 def test_norms_slices_and_permutations():

@@ -94,6 +94,18 @@ class Op(ABC):
         """Bounds the time and memory that `apply` takes for one example."""
 
 
+class Channelwise(Op):
+    """Does the same to each channel of one input, whatever the others hold."""
+
+    arity = 1
+
+    def constants(self, x: Array) -> Array:
+        return self.apply(x)
+
+    def cut(self, wanted: Mask, x: Shape) -> Cut:
+        return Cut(self, wanted, [wanted])
+
+
 def canonical(shape: Shape) -> Shape:
     """The shape that ops give to a tensor of this shape: same channels, same order in memory."""
     if len(shape) < 2:

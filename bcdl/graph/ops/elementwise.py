@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, Self, get_args
 import numpy as np
 
 from bcdl.errors import require
-from bcdl.graph.ops.base import Cost, Cut, Fields, Mask, Op, Shape
+from bcdl.graph.ops.base import Channelwise, Cost, Cut, Fields, Mask, Op, Shape
 from bcdl.graph.steps import MAX_CODE, code_of, step_of
 from bcdl.graph.weights import Array, along_channels
 
@@ -69,7 +69,7 @@ _ACTIVATIONS: dict[ActivationKind, Callable[..., Array]] = {
 
 
 @dataclass(frozen=True)
-class Activation(Op):
+class Activation(Channelwise):
     """As torch's function of that name.
 
     `settings` are (low, high) for clip, (slope,) for leaky_relu and (alpha,) for elu.
@@ -77,7 +77,6 @@ class Activation(Op):
 
     kind: ActivationKind
     settings: tuple[float, ...] = ()
-    arity = 1
 
     def shape(self, x: Shape) -> Shape:
         return x
@@ -92,11 +91,6 @@ class Activation(Op):
 
     def apply(self, x: Array) -> Array:
         return _ACTIVATIONS[self.kind](x, *self.settings)
-
-    constants = apply
-
-    def cut(self, wanted: Mask, x: Shape) -> Cut:
-        return Cut(self, wanted, [wanted])
 
     def cost(self, x: Shape) -> Cost:
         return Cost()

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, Self, get_args
 import numpy as np
 
 from bcdl.errors import require
-from bcdl.graph.ops.base import Cost, Cut, Fields, Mask, Op, Pair, Shape
+from bcdl.graph.ops.base import Channelwise, Cost, Fields, Pair, Shape
 from bcdl.graph.weights import Array
 
 PoolKind = Literal["max", "average"]
@@ -24,9 +24,8 @@ class Window(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Pooling(Op):
+class Pooling(Channelwise):
     kind: PoolKind
-    arity = 1
 
     @abstractmethod
     def windows(self, axis: int, length: int) -> list[Window]:
@@ -42,11 +41,6 @@ class Pooling(Op):
             ]
             x = np.moveaxis(np.stack(pooled), 0, 2 + axis)
         return x
-
-    constants = apply
-
-    def cut(self, wanted: Mask, x: Shape) -> Cut:
-        return Cut(self, wanted, [wanted])
 
     def cost(self, x: Shape) -> Cost:
         _, height, width = self.shape(x)

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, Self, get_args
 import numpy as np
 
 from bcdl.errors import require
-from bcdl.graph.ops.base import Cost, Cut, Fields, Mask, Op, Pair, Shape
+from bcdl.graph.ops.base import Channelwise, Cost, Fields, Pair, Shape
 from bcdl.graph.weights import Array
 
 # The file stores a position in each of these lists: append only.
@@ -25,8 +25,7 @@ class Taps(NamedTuple):
     share: Array
 
 
-class Resampling(Op):
-    arity = 1
+class Resampling(Channelwise):
     fill: float = 0.0
 
     @abstractmethod
@@ -40,27 +39,30 @@ class Resampling(Op):
     def taps(self, axis: int, length: int) -> Taps:
         places = self.places(axis, length)
         low = np.floor(places).astype(np.int64)
-        return Taps(low, np.ceil(places).astype(np.int64), places - low)
+        return Taps(low, np.ceil(places).astype(np.int64), (places - low).astype(np.float32))
+
+    def passes(self, x: Shape) -> dict[int, Taps]:
+        """For the axes that change."""
+        axes = [(axis, x[1 + axis]) for axis in (0, 1)]
+        return {
+            axis: self.taps(axis, length)
+            for axis, length in axes
+            if not np.array_equal(self.places(axis, length), np.arange(length))
+        }
 
     def shape(self, x: Shape) -> Shape:
         require(len(x) == 3, f"only a map can be cropped, padded or resized, and not shape {x}")
         return (x[0], self.length(0, x[1]), self.length(1, x[2]))
 
     def apply(self, x: Array) -> Array:
-        for axis in (0, 1):
-            low, high, share = self.taps(axis, x.shape[2 + axis])
+        for axis, (low, high, share) in self.passes(x.shape[1:]).items():
             rows = x.swapaxes(0, 2 + axis)
             x = rows[low]
             x[low < 0] = self.fill
             if share.any():
-                x += (rows[high] - x) * share.astype(x.dtype).reshape(-1, 1, 1, 1)
+                x += (rows[high] - x) * share.reshape(-1, 1, 1, 1)
             x = x.swapaxes(0, 2 + axis)
         return x
-
-    constants = apply
-
-    def cut(self, wanted: Mask, x: Shape) -> Cut:
-        return Cut(self, wanted, [wanted])
 
     def cost(self, x: Shape) -> Cost:
         _, height, width = self.shape(x)
