@@ -1,7 +1,7 @@
 """Damages a .bcdl file in many ways, and checks that opening it stays safe.
 
 Every truncation and corruption must raise FormatError. With its checksum repaired, each must
-raise it or else load and predict, within 2 s and 1 GB.
+raise it or else load, and predict if it has a graph, within 2 s and 1 GB.
 """
 
 import argparse
@@ -58,8 +58,9 @@ def opens(content: bytes) -> bool:
         model = bcdl.CompressedModel(content)
     except bcdl.FormatError:
         return False
-    with np.errstate(all="ignore"):  # damaged constants may overflow
-        model.predict(np.ones((1, *model.input_shape), np.float32))
+    if not model.weights_only:
+        with np.errstate(all="ignore"):  # damaged constants may overflow
+            model.predict(*(np.ones((1, *shape)) for shape in model.program.input_shapes))
     return True
 
 

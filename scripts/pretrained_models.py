@@ -102,8 +102,8 @@ def fold_statistics(model: nn.Module) -> None:
     for norm in model.modules():
         if isinstance(norm, nn.BatchNorm2d):
             statistics = dict(norm.named_buffers())
-            norm.weight /= (statistics["running_var"] + norm.eps).sqrt()
-            norm.bias -= norm.weight * statistics["running_mean"]
+            norm.weight.div_((statistics["running_var"] + norm.eps).sqrt())
+            norm.bias.sub_(norm.weight * statistics["running_mean"])
             statistics["running_mean"].zero_()
             statistics["running_var"].fill_(1 - norm.eps)
 
