@@ -84,12 +84,11 @@ def last_check(subject: Subject, judge: Judge | None, allowed: float | None) -> 
         return Check("unchecked")
     before, after = judge.baseline, judge(subject)
     losses = losses_by_part(before.parts, after.parts)
-    name = max(losses, key=losses.__getitem__, default=None)
-    worst = None
-    if name is not None:
-        worst = Worst(
-            name, before.parts[name].kind, before.parts[name].error, after.parts[name].error
-        )
+    rises = {name: after.parts[name].error - part.error for name, part in before.parts.items()}
+    # A loss beyond chance comes first. Among the rest, the largest is shown.
+    name = max(losses or rises, key=lambda name: (max(losses.get(name, 0), 0), rises[name]))
+    old, new = before.parts[name], after.parts[name]
+    worst = Worst(name, old.kind, old.error, new.error)
     low, high = _NOTABLE_POINTS
     notable = min(max(before.scores.error, low), high) if judge.labelled else 2 * high
     notable = max(notable, 0 if callable(judge.goal.metric) else allowed or 0)

@@ -150,7 +150,7 @@ class Judge:
         scores = score(yardstick.task, answered())
         loss, divergence, *drifts = np.sum(sums, 0, dtype=float).tolist()
         parts = scores.parts | {
-            f"{number} of the model": Part(100 * drift, len(self.val.examples), "output")
+            f"tensor {number}": Part(100 * drift, len(self.val.examples), "output")
             for number, drift in enumerate(drifts, 2)
         }
         if callable(metric):

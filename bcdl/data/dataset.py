@@ -26,6 +26,11 @@ class Dataset:
     def signature(self) -> Signature:
         return self.train.signature
 
+    @property
+    def is_table(self) -> bool:
+        """Whether an example is a row of features."""
+        return len(self.signature.shape) == 1 and not self.signature.pixels
+
     def to(self, device: torch.device) -> "Dataset":
         """Splits that are rows of the same tensors share one copy of them."""
         moved: dict[tuple[int, int], Examples] = {}

@@ -13,7 +13,7 @@ from bcdl.nets.shapes import check_widths
 class MLP(nn.Module):
     """Layers fc1, fc2, ... over examples of any shape. With no hidden layer it is linear."""
 
-    def __init__(self, shape: Sequence[int], classes: int, hidden: Sequence[int] = (64,)) -> None:
+    def __init__(self, shape: Sequence[int], classes: int, hidden: Sequence[int] = (32,)) -> None:
         super().__init__()
         check_widths("hidden", hidden, least=0)
         self.layers = [f"fc{number}" for number in range(1, len(hidden) + 2)]

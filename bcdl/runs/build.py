@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from bcdl.data.dataset import Dataset
-from bcdl.errors import BcdlError, require
+from bcdl.errors import BcdlError, printable, require
 from bcdl.methods.convert import convert, freeze, noisy_layers
 from bcdl.nets.standardised import Standardised, standardised
 from bcdl.nets.weights import load_weights
@@ -50,7 +50,7 @@ def build_model(
         if isinstance(source, Standardised):  # the net has learned that run's scaling
             source.net = net
             return source.to(dataset.train.device)
-        asked = replace(dataset, standardise=config.data.get("standardise"))
+        asked = replace(dataset, standardise=_standardises(config, dataset))
         return standardised(net, asked, bool(config.init)).to(dataset.train.device)
 
 
@@ -73,6 +73,13 @@ def trained_model(run: Path, dataset: Dataset) -> nn.Module:
     model = build_model(config, dataset)
     restore(run / "checkpoint.pt", model)
     return model.eval()
+
+
+def _standardises(config: Config, dataset: Dataset) -> bool | None:
+    """An array of features is standardised as a CSV is, unless the user's own net reads it."""
+    asked = config.data.get("standardise", False)
+    open_to_it = config.version > 1 and dataset.is_table and "source" not in config.net
+    return True if asked is None and open_to_it and not config.init else asked
 
 
 def _net(group: Group, dataset: Dataset, key: str) -> tuple[nn.Module, float | None]:
@@ -113,7 +120,8 @@ def _converted(net: nn.Module, config: Config, example: Tensor, key: str) -> nn.
 def _initialise(net: nn.Module, init: Path, dataset: Dataset) -> nn.Module | None:
     """Loads the weights. Returns the model that they came from, if that is a run's."""
     if not init.is_dir():
-        load_weights(net, init)
+        for note in load_weights(net, init):
+            print(f"Note: {printable(note)}")
         return None
     source = freeze(trained_model(trained_run(init, "init"), dataset), prune=False)
     try:

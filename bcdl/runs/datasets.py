@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -41,16 +42,14 @@ def load_dataset(config: Config) -> Dataset:
         f"task={config.task} does not fit this data, which is for {dataset.task.kind} with "
         f"{dataset.outputs} outputs. Leave task out.",
     )
-    return (
-        _as_in_version_1(dataset)
-        if config.version == 1 and options.get("pixels", 0) is None
-        else dataset
-    )
+    return dataset
 
 
 def job_dataset(job: Job) -> Dataset:
     """The job's data, on its device and in its record."""
     dataset = load_dataset(job.config)
+    if job.config.version == 1 and job.config.data.get("pixels", False) is None:
+        dataset = _as_in_version_1(dataset, Path(job.config.run or job.folder, "train.json"))
     require(
         job.record.data_hash in (None, dataset.fingerprint),
         "The data has changed since this job began, so it cannot go on. "
@@ -117,11 +116,13 @@ def _listed(names: Sequence[str]) -> str:
     return f"{printable(', '.join(names[:12]))}{', ...' if names[12:] else ''} ({len(names)})"
 
 
-def _as_in_version_1(dataset: Dataset) -> Dataset:
-    """Such a job took any bytes above 1 for pixels, and its net has learned them so."""
+def _as_in_version_1(dataset: Dataset, record: Path) -> Dataset:
+    """Such a job took small whole numbers for pixels too, and its net has learned them so."""
     inputs = dataset.train.inputs
-    pixels = inputs.dim() > 2 or bool(inputs.max() > 1)
-    if not (pixels and (inputs.dtype == torch.uint8 or dataset.signature.pixels)):
+    pixels = inputs.dtype == torch.uint8 and (inputs.dim() > 2 or bool(inputs.max() > 1))
+    if record.exists() and (trained := TrainRecord.read(record)).data_hash == dataset.fingerprint:
+        pixels = trained.pixels
+    if not pixels:
         return dataset
     signature = replace(dataset.signature, pixels=True)
     train, val, test = (

@@ -217,5 +217,5 @@ def _with_scaling_of_init(config: Config) -> Config:
     if not config.init or config.data.get("standardise", False) is not None:
         return config
     source = Path(config.init, "config.yaml")
-    standardise = read_config(source).data.get("standardise") if source.is_file() else False
+    standardise = read_config(source).data.get("standardise", False) if source.is_file() else False
     return replace(config, data=config.data | {"standardise": standardise})

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from bcdl.compression.settings import Settings
 from bcdl.errors import require
 from bcdl.tasks.task import Kind
-from bcdl.training.recipe import Recipe
+from bcdl.training.suited import OpenRecipe
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries conf/ inside the package, and a checkout has it alongside.
@@ -25,7 +25,7 @@ class Teacher:
     run: str | None = None
     net: Group | None = None  # the student's, if unset
     model: Group | None = None  # plain training, if unset
-    train: Recipe = field(default_factory=Recipe)
+    train: OpenRecipe = field(default_factory=OpenRecipe)
     seed: int = 0  # its own, so that one teacher serves every seed of a student
 
     def __post_init__(self) -> None:
@@ -39,7 +39,7 @@ class Config(Settings):
     model: Group = field(default_factory=dict)
     net: Group = field(default_factory=dict)
     data: Group = field(default_factory=dict)
-    train: Recipe = field(default_factory=Recipe)
+    train: OpenRecipe = field(default_factory=OpenRecipe)
     teacher: Teacher = field(default_factory=Teacher)
     task: Kind | None = None  # inferred from the targets, if unset
     metric: Literal["error", "balanced_error"] | None = (

@@ -129,7 +129,15 @@ def fit_into(
     if (folder / "train.json").exists():
         return TrainRecord.read(folder / "train.json")
     seed_everything(config.seed)
-    recipe = config.train.suited_to(len(dataset.train))
+    warmup = max(layer.warmup_epochs for layer in noisy_layers(model).values())
+    recipe = config.train.suited_to(len(dataset.train), dataset.is_table, warmup)
+    if "auto" in vars(config.train).values():
+        keys = [
+            f"{k}={v:g}"
+            for k, v in vars(recipe).items()
+            if isinstance(v, int | float) and v != getattr(config.train, k)
+        ]
+        print(f"To suit the data: {' '.join(f'train.{key}' for key in keys)}")
     progress = fit(
         model,
         dataset.train,

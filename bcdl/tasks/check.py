@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from math import log, sqrt
 from typing import Literal
 
-from bcdl.errors import printable
 from bcdl.tasks.scores import Part
 
 _FEWEST_ANSWERS = 8  # that say anything about a class
@@ -37,8 +36,8 @@ class Worst:
     def __str__(self) -> str:
         before, after = 100 - self.model_error, 100 - self.file_error
         if self.kind == "class":
-            return f"class {printable(self.name)}, recall {before:.1f}% to {after:.1f}%"
-        return f"output {printable(self.name)}, R² {before / 100:.3f} to {after / 100:.3f}"
+            return f"class {self.name!r}, recall {before:.1f}% to {after:.1f}%"
+        return f"output {self.name!r}, R² {before / 100:.3f} to {after / 100:.3f}"
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""How to train. The defaults are the default recipe; these are the `train.*` keys."""
+"""How to train. The defaults are the default recipe."""
 
 from dataclasses import dataclass
 from math import inf
@@ -25,11 +25,9 @@ class Recipe:
     def __post_init__(self) -> None:
         for key in ("batch_size", "lr", "variance_lr", "scale_lr"):
             value = getattr(self, key)
-            require(value is None or 0 < value < inf, f"train.{key} must be above 0, not {value}.")
+            valid = value in (None, "auto") or 0 < value < inf
+            require(valid, f"train.{key} must be above 0, not {value}.")
         for key in ("epochs", "weight_decay", "kl_weight", "warmup_epochs"):
             value = getattr(self, key)
-            valid = value is None or 0 <= value < inf
+            valid = value in (None, "auto") or 0 <= value < inf
             require(valid, f"train.{key} must be 0 or more, not {value}.")
-
-    def suited_to(self, examples: int) -> "Recipe":
-        return self

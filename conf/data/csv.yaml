@@ -1,4 +1,5 @@
 # Your table: a CSV or TSV file, or a folder with train.csv, and perhaps test.csv and val.csv.
+defaults: [/own_table@_global_, _self_, override /net@_global_.net: mlp]
 _target_: bcdl.data.csv.load
 path: null
 target: null  # the column to predict, or a list of them

@@ -1,4 +1,5 @@
 # Your images: a folder for each class, directly under path or inside train/, val/ and test/.
+defaults: [/own_data@_global_, _self_]
 _target_: bcdl.data.image_folder.load
 path: null
 size: null  # a side, or [height,width]; null is the median size, at most 64 pixels a side

@@ -1,4 +1,5 @@
 # Your arrays: x_train and y_train, and if you have them x_test, y_test, x_val and y_val.
+defaults: [/own_data@_global_, _self_]
 _target_: bcdl.data.npz.load
 path: null
 layout: null  # grey, channels_first or channels_last; null reads it off the shape
