@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from bcdl.methods.base import NoisyLayer, Posterior
     from bcdl.methods.convert import constrain, convert, freeze, kl
     from bcdl.model import CompressedModel, load
+    from bcdl.tasks.task import Task
 
 __version__ = "0.1.0"
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "FormatError",
     "NoisyLayer",
     "Posterior",
+    "Task",
     "Tuning",
     "compress",
     "constrain",
@@ -34,6 +36,7 @@ _HOMES = {
     "FormatError": "errors",
     "NoisyLayer": "methods.base",
     "Posterior": "methods.base",
+    "Task": "tasks.task",
     "Tuning": "compression.settings",
     "compress": "api",
     "constrain": "methods.convert",
