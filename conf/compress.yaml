@@ -1,8 +1,8 @@
-# Prune, quantise, tune and code a trained run into a .bcdl file.
+# Prune, quantise, tune and code a trained run, or trained weights, into a .bcdl file.
 #
 # Takes `run`, by default the newest finished one under ./outputs, with that run's own net, data
-# and seed. Writes model.bcdl, plain.bcdl (before tuning) and compress.json in `out`. A threshold
-# or step left at null is chosen on validation data.
+# and seed; or else `init` with `net` and `data`. Writes model.bcdl, the files that it was chosen
+# from, and compress.json in `out`. A threshold or step left at null is chosen on validation data.
 #
 # Examples:
 #   bcdl compress
@@ -10,5 +10,6 @@
 #   bcdl compress max_bytes=4000
 #   bcdl compress max_error_increase=0.2
 #   bcdl compress teacher.run=outputs/large tune.distill=0.5
+#   bcdl compress net=custom net.source=my.py:Net init=w.pt data=npz data.path=d.npz weights_only=true
 #   bcdl compress -m bits=2,4,8
 defaults: [job, _self_]

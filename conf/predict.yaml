@@ -1,9 +1,11 @@
-# Classify an image, a folder of images or an .npy array with a .bcdl file.
+# Run a .bcdl file on an image, a folder of images, a CSV or an .npy array.
 #
-# Prints a line for each example: its name, class and probability, with tabs between.
+# Prints a line for each example: its name, then its class and probability, its labels or its
+# values, with tabs between.
 #
 # Examples:
 #   bcdl predict file=model.bcdl input=digit.png
 #   bcdl predict file=model.bcdl input=photos
+#   bcdl predict file=model.bcdl input=rows.csv
 #   bcdl predict file=model.bcdl input=batch.npy
 defaults: [schema, _self_]

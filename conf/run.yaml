@@ -6,6 +6,7 @@
 # Examples:
 #   bcdl run
 #   bcdl run net=lenet5 max_bytes=3000
+#   bcdl run data=csv data.path=table.csv data.target=price
 #   bcdl run model=sparse_vd train.epochs=20 samples=10
 #   bcdl run -m model=bayes_compression,sparse_vd seed=0,1,2 hydra/launcher=joblib
 #   bcdl run resume=outputs/stopped
