@@ -18,6 +18,7 @@ Loss = Callable[[Tensor, Tensor], Tensor]  # (outputs, targets) -> the mean over
 Metric = Literal["error", "balanced_error"] | Callable[[Tensor, Tensor], float]
 
 _SAMPLE = 1024  # examples that the task is read from
+_TELLING = 32  # rows of outputs, from which their range is no accident
 _ASK = "Say which it is with task=classification, binary, multilabel or regression."
 
 
@@ -50,10 +51,11 @@ def task_of(
     task = Task("classification", goal.names, last_axis=_ends_in_channels(subject, outputs, y))
     rows, kind = task.rows(outputs), goal.kind
     sums_to_one = rows.shape[1] > 1 and _are_distributions(rows)
-    chances = subject.ends_in_sigmoid or (len(rows) >= 32 and _look_like_chances(rows))
+    chances = subject.ends_in_sigmoid or (len(rows) >= _TELLING and _look_like_chances(rows))
     if kind is None and y is None:
         named = isinstance(output := call(model, x), Mapping) and "logits" in output
-        if not (sums_to_one or _are_distributions(rows.exp()) or named) or rows.shape[1] < 2:
+        logs = len(rows) >= _TELLING and _are_distributions(rows.exp())
+        if not (sums_to_one or logs or named) or rows.shape[1] < 2:
             return replace(task, kind="regression"), False
         kind = "classification"
     elif kind is None:
@@ -118,7 +120,7 @@ def _ends_in_channels(subject: Subject, outputs: Tensor, targets: Tensor | None)
 
 
 def _are_distributions(rows: Tensor) -> bool:
-    return bool((rows >= 0).all() and ((rows.sum(1) - 1).abs() < 1e-3).all())
+    return bool((rows >= 0).all() and ((rows.sum(1) - 1).abs() < 1e-4).all())
 
 
 def _look_like_chances(rows: Tensor) -> bool:

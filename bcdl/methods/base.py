@@ -50,6 +50,7 @@ class NoisyLayer(nn.Module):
         self.product = Product.of(layer)
         self.steps = 0  # optimiser steps so far
         self.total_steps = 1  # the length of the run; `convert` sets it
+        self.legacy_options: dict[str, Any] = {}  # those that `legacy=True` would have given it
         self.live: tuple[Tensor, Tensor, int] | None = None  # set while dead units are aside
         own = [mean for mean in (self.weight, self.bias) if mean is not None]
         hollow = {id(mean): nn.Parameter(mean.detach().to("meta")) for mean in own}

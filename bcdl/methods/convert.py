@@ -67,11 +67,16 @@ def convert(
     require(chosen, "layers is empty, so there is nothing to convert.")
     usage = Usage.as_defined(model) if legacy else Usage.of(model, example_input)
     order = [name for name in dict.fromkeys([*usage.order, *plain]) if name in plain]
-    chosen.get(order[0], {}).update(kind.first_layer if first_layer is None else first_layer)
-    for pattern, special in (per_layer or {}).items():
-        for name in _matching(pattern, chosen):
-            chosen[name].update(special)
 
+    def options_if_first(first: str) -> dict[str, dict[str, Any]]:
+        by_layer = {name: dict(options) for name in chosen}
+        by_layer.get(first, {}).update(kind.first_layer if first_layer is None else first_layer)
+        for pattern, special in (per_layer or {}).items():
+            for name in _matching(pattern, chosen):
+                by_layer[name].update(special)
+        return by_layer
+
+    chosen, as_defined = options_if_first(order[0]), options_if_first(next(iter(plain)))
     wrapped = {name: _wrap(kind, name, plain[name], own) for name, own in chosen.items()}
     exposed = usage.exposed if _has_posterior(kind) else set()
     wrapped |= {name: _wrap(NoneLayer, name, plain[name], {}) for name in exposed & set(chosen)}
@@ -82,6 +87,7 @@ def convert(
         )
     for name, layer in wrapped.items():
         layer.total_steps, layer.is_last = max(1, total_steps), name == usage.order[-1]
+        layer.legacy_options = as_defined[name]
     model = _substitute(model, {plain[name]: layer for name, layer in wrapped.items()})
     kind.adapt(model, {name: wrapped[name] for name in order if name in chosen.keys() - exposed})
     for name, layer in wrapped.items():

@@ -1,14 +1,17 @@
 """Dropout as first proposed (Hinton et al. 2012): mask in training, scale down in testing."""
 
+import torch
 from torch import Tensor, nn
 
 from bcdl.methods.base import Posterior
 from bcdl.methods.dropout import FixedRateLayer, keep_mask
 from bcdl.methods.products import Plain
 
+_USUAL_P = 0.5
+
 
 class StandardDropoutLayer(FixedRateLayer):
-    def __init__(self, layer: Plain, p: float = 0.5) -> None:
+    def __init__(self, layer: Plain, p: float = _USUAL_P) -> None:
         super().__init__(layer, p)
         # Undoes the scaling in testing. Not in place: another module may share the weight.
         self.weight = nn.Parameter(layer.weight.detach() / (1 - p), layer.weight.requires_grad)
@@ -18,3 +21,14 @@ class StandardDropoutLayer(FixedRateLayer):
 
     def posterior(self) -> Posterior:
         return Posterior(self.weight * (1 - self.p), self.bias)
+
+    def get_extra_state(self) -> Tensor:
+        """The weight's scale depends on p, so a checkpoint states it. An old one does not."""
+        return torch.tensor([self.steps, self.p], dtype=torch.float64)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        steps, p = (
+            state.tolist() if state.dim() else (state, self.legacy_options.get("p", _USUAL_P))
+        )
+        self.steps = int(steps)
+        self.weight.data *= (1 - p) / (1 - self.p)

@@ -118,11 +118,13 @@ def _classes(task: Task, counts: Array, hits: Array, nats: Array, bins: Array) -
 
 def _sum_errors(task: Task, outputs: Array, targets: Array) -> list[Array]:
     wide = targets.astype(np.float64)
-    squares = np.square(task.rows(outputs) - wide)
-    return [np.array(len(wide)), wide.sum(0), np.square(wide).sum(0), squares.sum(0)]
+    misses = task.rows(outputs) - wide
+    return [np.array(len(wide)), *(x.sum(0) for x in (wide, wide**2, misses, misses**2))]
 
 
-def _regression(task: Task, count: Array, sums: Array, squares: Array, misses: Array) -> Scores:
+def _regression(
+    task: Task, count: Array, sums: Array, squares: Array, drift: Array, misses: Array
+) -> Scores:
     mse, power = misses / count, squares / count
     # A constant output has no variance to explain, so its size is the yardstick.
     variance = power - (sums / count) ** 2
@@ -139,4 +141,5 @@ def _regression(task: Task, count: Array, sums: Array, squares: Array, misses: A
     error = float(100 * unexplained.mean())
     nll = float(np.mean(np.log(2 * np.pi * np.e * np.maximum(mse, 1e-14 * variance))) / 2)
     metrics = Metrics(error, rmse=by_name(np.sqrt(mse)), r2=by_name(1 - unexplained))
-    return Scores(metrics, parts, nll, blind_error=100.0)
+    # The constant is allowed the model's own offset, which a quantile has on purpose.
+    return Scores(metrics, parts, nll, float(100 + 100 * np.mean((drift / count) ** 2 / variance)))

@@ -77,6 +77,15 @@ def test_a_module_that_cannot_be_traced_spoils_no_other():
     assert bcdl.convert(Branching(Backwards()), "inverted_dropout").inner.stem.p == 0.2
 
 
+def test_an_old_checkpoint_of_standard_dropout_predicts_the_same_without_legacy():
+    old = bcdl.convert(Backwards(), "standard_dropout", legacy=True).eval()
+    state = {k: torch.tensor(0) if "extra" in k else v for k, v in old.state_dict().items()}
+    for saved in (state, old.state_dict()):
+        new = bcdl.convert(Backwards(), "standard_dropout", example_input=X).eval()
+        new.load_state_dict(saved)
+        torch.testing.assert_close(*(bcdl.freeze(model).state_dict() for model in (new, old)))
+
+
 def test_legacy_goes_by_the_order_of_definition_and_spares_no_layer():
     model = bcdl.convert(Backwards(), "inverted_dropout", example_input=X, legacy=True)
     assert (model.stem.p, model.head.p) == (0.5, 0.2)
