@@ -30,9 +30,13 @@ class Candidate(NamedTuple):
 
 def acceptable(subject: Subject, judge: Judge, best: float) -> bool:
     """Without a budget: whether it is about as good as a file that adds `best` points."""
-    close = judge(subject).divergence <= USUAL_SLACKS * judge.slack * judge.trust
     accurate = not judge.labelled or judge.points(subject) <= best + USUAL_POINTS
-    return close and accurate and judge.keeps_parts(subject, USUAL_POINTS)
+    return accurate and _faithful(subject, judge)
+
+
+def _faithful(subject: Subject, judge: Judge) -> bool:
+    close = judge(subject).divergence <= USUAL_SLACKS * judge.slack * judge.trust
+    return close and judge.keeps_parts(subject, USUAL_POINTS)
 
 
 def choose(candidates: Mapping[str, Candidate], settings: Settings, judge: Judge | None) -> str:
@@ -69,14 +73,16 @@ def choose(candidates: Mapping[str, Candidate], settings: Settings, judge: Judge
         subjects = {
             name: each for name, each in subjects.items() if judge.increase(each) <= allowed
         }
-    best = min(subjects, key=rank)
     if max_bytes:
-        return best
+        return min(subjects, key=rank)
     if allowed is not None:
         return min(subjects, key=lambda name: (rank(name)[0], sizes[name]))
-    points = judge.points(subjects[best])
-    good = [name for name, each in subjects.items() if acceptable(each, judge, points)]
-    return min(good or [best], key=sizes.__getitem__)
+    faithful = {name: each for name, each in subjects.items() if _faithful(each, judge)}
+    if not faithful:
+        return min(subjects, key=lambda name: judge(subjects[name]).divergence)
+    best = min(map(judge.points, faithful.values()))
+    good = (name for name, each in faithful.items() if acceptable(each, judge, best))
+    return min(good, key=sizes.__getitem__)
 
 
 def last_check(subject: Subject, judge: Judge | None, allowed: float | None) -> Check:

@@ -21,7 +21,8 @@ from bcdl.tasks.check import losses_by_part
 from bcdl.tasks.scores import Part, Scores, score
 from bcdl.tasks.task import Task
 
-_VOUCHING = 100  # labelled examples that vouch for one `slack` of divergence
+_LEAST_TRUST = 0.25
+_VOUCHING = 150  # labelled examples that vouch for one `slack` of divergence
 _PART_POINTS = 3  # that one class or output may lose, and twice what the whole may
 # A loss this much higher counts as unharmed: a share of the model's, within these bounds in nats.
 _LOSS_SHARE, _LOSS_FLOOR, _LOSS_CEILING = 0.04, 0.002, 0.02
@@ -80,7 +81,7 @@ class Judge:
     @property
     def trust(self) -> float:
         """Labels can vouch for a change in the outputs, in proportion to their number."""
-        return 1 + self.labelled * len(self.val.examples) / _VOUCHING
+        return max(len(self.val.examples) / _VOUCHING, _LEAST_TRUST) if self.labelled else 1
 
     def __call__(self, subject: Subject) -> Quality:
         if subject not in self._known:
