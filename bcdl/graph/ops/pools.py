@@ -31,8 +31,13 @@ class Pooling(Channelwise):
     def windows(self, axis: int, length: int) -> list[Window]:
         """Along the height (0) or the width (1)."""
 
+    @property
+    def axes(self) -> list[int]:
+        """Those that may change."""
+        return [0, 1]
+
     def apply(self, x: Array) -> Array:
-        for axis in (0, 1):
+        for axis in self.axes:
             # With the pooled axis outermost, each window is a reduction over whole slabs.
             x = np.ascontiguousarray(np.moveaxis(x, 2 + axis, 0))
             pooled = [
@@ -73,6 +78,11 @@ class Pool(Pooling):
             fields.flag("pool option", op and op.ceil_mode),
             fields.flag("pool option", op and op.count_padding),
         )
+
+    @property
+    def axes(self) -> list[int]:
+        # A sum over channels has all positions along the other axis: too many to loop over.
+        return [axis for axis in (0, 1) if (self.kernel[axis], self.stride[axis]) != (1, 1)]
 
     def cost(self, x: Shape) -> Cost:
         channels, rows, columns = self.shape(x)
