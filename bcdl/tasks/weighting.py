@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from bcdl.errors import printable, require, suggest
 from bcdl.tasks.task import Task
 
-# "auto" leaves classes alone until one is this much rarer than another, and then goes half way to
-# "balanced": all the way, a handful of examples would outweigh thousands.
-_RARE, _HALF_WAY = 10, 0.5
+# "auto" leaves classes alone until one is this much rarer than another, and then takes this power
+# of the balanced weights. Higher ones let a handful of examples outweigh thousands.
+_RARE, _MILD = 10, 0.25
 
 
 def class_weights(
@@ -34,7 +34,7 @@ def class_weights(
         rarity = np.where(counts > 0, counts.max(0) / counts.clip(1), 1)
         if given == "auto" and rarity.max() < _RARE:
             return None
-        weights = rarity ** (_HALF_WAY if given == "auto" else 1)
+        weights = rarity ** (_MILD if given == "auto" else 1)
     else:
         weights = _listed(given, names)
         weights = weights if task.has_classes else np.stack([np.ones_like(weights), weights])

@@ -115,7 +115,7 @@ def test_a_flipped_example_of_a_small_class_is_no_loss():
 
 def test_class_weights():
     task, labels = Task(names=("a", "b")), np.repeat([0, 1], [96, 6])
-    for given, ratio in (("balanced", 16), ("auto", 4), ({"b": 3}, 3), ([2, 1], 0.5)):
+    for given, ratio in (("balanced", 16), ("auto", 2), ({"b": 3}, 3), ([2, 1], 0.5)):
         weights = class_weights(given, task, 2, labels)
         assert (weights[1] / weights[0], weights[labels].mean()) == pytest.approx((ratio, 1))
     assert class_weights("auto", task, 2, labels[80:]) is None
