@@ -19,7 +19,7 @@ from bcdl.compression.plain import Pruned, prune, round_plainly
 from bcdl.compression.prune import Trained
 from bcdl.compression.settings import Settings
 from bcdl.compression.subject import Graph, Subject
-from bcdl.compression.tuned import tuned, tuner_of
+from bcdl.compression.tuned import Tuned
 from bcdl.data.examples import Source
 from bcdl.data.usual import measure_usual
 from bcdl.errors import require
@@ -92,24 +92,14 @@ def run(
     if data:
         judge = Judge(original, task, goal, data.val, None if train is data.val else train)
 
-    calibrates = data is not None and _calibrates(trained, settings, data)
     pruned, step, candidates = prune(trained, settings, judge, train), None, {}
-    if not (calibrates and data and data.unlabelled):  # there it would only take time, and lose
+    # Without labels, the plain file would only take time, and lose to the calibrated one.
+    if not (data and data.unlabelled and _calibrates(trained, settings, data)):
         step, plain = round_plainly(pruned.quantizer, settings, judge)
         candidates["plain"] = Candidate.of(plain)
-    tunes = data is not None and data.tunes and settings.tune.epochs > 0
-    if data and judge and (calibrates or tunes):
-        whole = pruned
-        if settings.max_error_increase is not None:
-            # These meet an error budget themselves, and start best from a net that lost nothing.
-            whole = prune(trained, replace(settings, max_error_increase=None), judge, data.train)
-        if calibrates:
-            calibration = calibration_of(whole.quantizer.subject, data.train, settings, seed)
-            candidates["calibrated"] = Candidate.of(calibrated(calibration, settings, judge))
-        if tunes:
-            tuner = tuner_of(whole.quantizer, settings, judge, data.train, teacher, seed)
-            best = min(judge.points(candidate.decoded) for candidate in candidates.values())
-            candidates["tuned"] = Candidate.of(tuned(tuner, judge, settings, best, checkpoint))
+    if data and judge:
+        job = Tuned(settings, judge, data.train, teacher, seed, checkpoint)
+        _add_fitted(candidates, trained, pruned, data, job)
 
     chosen = choose(candidates, settings, judge)
     check = last_check(candidates[chosen].decoded, judge, settings.max_error_increase)
@@ -128,6 +118,22 @@ def in_float32(frozen: nn.Module, device: torch.device) -> nn.Module:
     if all(tensor.dtype == torch.float32 and tensor.device == device for tensor in tensors):
         return frozen
     return copy_of(frozen).float().to(device)
+
+
+def _add_fitted(
+    candidates: dict[str, Candidate], trained: Trained, pruned: Pruned, data: Data, job: Tuned
+) -> None:
+    """The calibrated and the tuned file, where they are wanted."""
+    settings, judge, calibration = job.settings, job.judge, None
+    calibrates, tunes = _calibrates(trained, settings, data), data.tunes and settings.tune.epochs
+    if (calibrates or tunes) and settings.max_error_increase is not None:
+        # These meet an error budget themselves, and start best from a net that lost nothing.
+        pruned = prune(trained, replace(settings, max_error_increase=None), judge, data.train)
+    if calibrates:
+        calibration = calibration_of(pruned.quantizer.subject, data.train, settings, job.seed)
+        candidates["calibrated"] = Candidate.of(calibrated(calibration, settings, judge))
+    if tunes:
+        candidates["tuned"] = job.file(pruned.quantizer, calibration, candidates)
 
 
 def _calibrates(trained: Trained, settings: Settings, data: Data) -> bool:

@@ -1,5 +1,6 @@
 """Integer weights that can be trained, and the price of their size."""
 
+from math import log2
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,8 @@ class SoftWeights(nn.Module):
         step = along_channels(step, old.values.ndim)
         self.q = nn.Parameter(_tensor(old.real / step))
         self.bias = nn.Parameter(_tensor(old.bias / bias_step))
-        self.log_width = nn.Parameter(torch.zeros(()), requires_grad=not hard)
+        # The rows of a table that the data never reads could not object to a wider step.
+        self.log_width = nn.Parameter(torch.zeros(()), requires_grad=not (hard or lookup))
         self.register_buffer("step", _tensor(step))
         self.register_buffer("bias_step", _tensor(bias_step))
         cost = _relative_cost(old.values)
@@ -78,7 +80,10 @@ class _Priced(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, log_width: Tensor, layer: SoftWeights) -> Tensor:
         width, size = log_width.exp(), q.abs()
-        blur = None if layer.hard else (size > _NOISY_FROM * width) * _uniform_like(q, width)
+        blur = None
+        if not layer.hard:  # a mask of floats takes half the time of one of booleans
+            blur = torch.gt(size, _NOISY_FROM * width, out=torch.empty_like(q))
+            blur *= _uniform_like(q, width)
         seen = q.round() if blur is None else q + blur
         if layer.limit < MAX_MAGNITUDE:
             edge = layer.limit * width
@@ -109,9 +114,9 @@ def _relative_cost(q: Array) -> Array:
     nonzero = sizes > 0.5
     overall = (nonzero.sum() + 1) / (nonzero.size + 2)
     rows, columns = ((nonzero.sum(a) + 1) / (nonzero.shape[a] + 1 / overall) for a in (1, 0))
-    density = np.clip(np.outer(rows, columns) / overall, *_DENSITIES)
-    mean_size = (sizes[nonzero].sum() + 1) / (nonzero.sum() + 1)
-    bits = np.log2((1 - density) / density) + _SIGN_AND_SIZE_BITS + np.log2(mean_size)
+    density = np.multiply.outer(rows / overall, columns, dtype=np.float32).clip(*_DENSITIES)
+    mean_size = (sizes.sum(where=nonzero) + 1) / (nonzero.sum() + 1)
+    bits = np.log2(1 / density - 1) + (_SIGN_AND_SIZE_BITS + log2(mean_size))
     return (bits / _TYPICAL_BITS).reshape(q.shape)
 
 

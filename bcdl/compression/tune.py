@@ -2,7 +2,7 @@
 
 Each round shrinks the subject, trains what is left, and writes the result back into the original
 shapes. Those weights and the price are all the state there is, so a checkpoint is small, and
-rounds get cheaper as units die.
+rounds get cheaper as units die. Polishing is the same with the integers fixed, and so no price.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,6 +18,7 @@ from torch import Tensor
 
 from bcdl.capture.calls import Inputs, map_tensors
 from bcdl.compression import budget
+from bcdl.compression.fixed import BIAS_RATE, GAIN_RATE, FixedWeights
 from bcdl.compression.quantize import rounded
 from bcdl.compression.reference import Reference
 from bcdl.compression.settings import Tuning
@@ -25,6 +26,7 @@ from bcdl.compression.soft import SoftWeights
 from bcdl.compression.subject import Key, Subject
 from bcdl.compression.yardstick import Yardstick
 from bcdl.data.examples import Source
+from bcdl.graph.steps import snap
 from bcdl.graph.weights import FloatWeights, Weights
 from bcdl.methods.dropout import keep_mask
 from bcdl.training import checkpoint as checkpoints
@@ -58,16 +60,34 @@ class Tuner:
 
     def run(self, price: float, max_bytes: int | None, checkpoint: Path | None) -> Subject:
         """The tuned and rounded subject. With `max_bytes`, the price follows the size."""
-        objective = _Tuning(self, price, max_bytes)
+        return rounded(self._trained(_Tuning(self, price, max_bytes), checkpoint), limit=self.limit)
+
+    def polish(self, checkpoint: Path | None) -> Subject:
+        """`start` holds whole numbers, and keeps them. The result's biases are not yet rounded."""
+        subject = self._trained(_Polishing(self, 0.0, None), checkpoint)
+        weights = subject.weights.items()
+        return subject.with_weights({key: replace(w, step=snap(w.step)) for key, w in weights})
+
+    def _trained(self, objective: "_Tuning", checkpoint: Path | None) -> Subject:
         for _ in trainer.train(objective, checkpoint):
             pass
-        return rounded(self.start.with_weights(objective.subject.weights), limit=self.limit)
+        return self.start.with_weights(objective.subject.weights)
 
 
 def outline_of(subject: Subject) -> list[float]:
     """Numbers that tell nets apart, and that another device's round-off leaves close."""
     weights = (weights.real for weights in subject.weights.values())
     return [float(number) for w in weights for number in (*w.shape, np.abs(w).sum(dtype=float))]
+
+
+def began_from(subject: Subject, checkpoint: Path | None) -> bool:
+    if checkpoint is None or not checkpoint.exists():
+        return False
+    return _agree(checkpoints.load(checkpoint)["start"], outline_of(subject))
+
+
+def _agree(stored: list[float], outline: list[float]) -> bool:
+    return len(stored) == len(outline) and np.allclose(stored, outline)
 
 
 class _Tuning(Objective):
@@ -98,8 +118,8 @@ class _Tuning(Objective):
 
     def restore(self, checkpoint: Path) -> None:
         """Takes nothing if it began from another net: its run may have been trained again."""
-        stored, outline = checkpoints.load(checkpoint), self.tuner.outline
-        if len(stored["start"]) == len(outline) and np.allclose(stored["start"], outline):
+        stored = checkpoints.load(checkpoint)
+        if _agree(stored["start"], self.tuner.outline):
             self.tuner.runs.update(stored["runs"])
         self.run = dict(self.tuner.runs.get(self.first_price, self.run))
         self.subject = self.subject.with_weights(
@@ -114,14 +134,7 @@ class _Tuning(Objective):
         tuner, options, device = self.tuner, self.options, self.tuner.train.device
         settled = {key: _settled(weights) for key, weights in self.subject.weights.items()}
         small = self.subject.with_weights(settled).shrunk()
-        hard = (
-            self.done + 0.5
-        ) / self.plan.rounds >= _SOFT_SHARE or self.done + 1 == self.plan.rounds
-        price = self.run["price"] / len(tuner.train)
-        layers = {
-            key: SoftWeights(weights, hard, price, tuner.limit, key in small.lookups).to(device)
-            for key, weights in small.weights.items()
-        }
+        layers, groups = self._layers(small)
         runner, macs = small.runner(device), tuner.start.macs
         self.examples = small.view(tuner.train)
 
@@ -136,15 +149,25 @@ class _Tuning(Objective):
                 total = total + options.mac_weight * sum(sizes) / macs
             return total[None]
 
-        weights = [parameter for layer in layers.values() for parameter in (layer.q, layer.bias)]
-        widths = [layer.log_width for layer in layers.values()]
-        groups = [
-            {"params": [p for p in weights if p.numel()], "peak": options.lr or self.usual_rate},
-            {"params": widths, "peak": _WIDTH_RATE * self.usual_rate * tuner.learns_steps},
-        ]
         yield loss, Adam(groups, device)
         tuned = small.with_weights({key: layer.weights() for key, layer in layers.items()})
         self.subject = _widened(self.subject, tuned)
+
+    def _layers(self, small: Subject) -> tuple[dict[Key, Any], list[dict[str, Any]]]:
+        """What is trained in this round, and Adam's groups."""
+        tuner, rounds = self.tuner, self.plan.rounds
+        hard = (self.done + 0.5) / rounds >= _SOFT_SHARE or self.done + 1 == rounds
+        options = hard, self.run["price"] / len(tuner.train), tuner.limit
+        layers = {
+            key: SoftWeights(weights, *options, key in small.lookups).to(tuner.train.device)
+            for key, weights in small.weights.items()
+        }
+        weights = [p for layer in layers.values() for p in (layer.q, layer.bias) if p.numel()]
+        widths = [layer.log_width for layer in layers.values()]
+        return layers, [
+            {"params": weights, "peak": self.options.lr or self.usual_rate},
+            {"params": widths, "peak": _WIDTH_RATE * self.usual_rate * tuner.learns_steps},
+        ]
 
     def batch(self, positions: Tensor) -> tuple[Any, ...]:
         tuner = self.tuner
@@ -188,10 +211,26 @@ class _Tuning(Objective):
         return "The loss of fine-tuning is not finite. Lower tune.lr."
 
 
+class _Polishing(_Tuning):
+    description = "polishing"
+
+    def _layers(self, small: Subject) -> tuple[dict[Key, Any], list[dict[str, Any]]]:
+        device = self.tuner.train.device
+        layers = {key: FixedWeights(weights).to(device) for key, weights in small.weights.items()}
+        biases = [layer.bias for layer in layers.values() if layer.bias.numel()]
+        return layers, [
+            {"params": [layer.gain for layer in layers.values()], "peak": GAIN_RATE},
+            {"params": biases, "peak": BIAS_RATE},
+        ]
+
+
 def _settled(weights: Weights) -> Weights:
+    sizes = np.abs(weights.values).reshape(*weights.values.shape[:2], -1).max(2)
+    rows, columns = ((0 < peaks) & (peaks <= _DEAD_BELOW) for peaks in (sizes.max(1), sizes.max(0)))
+    if not (rows.any() or columns.any()):
+        return weights
     values = weights.values.copy()
-    sizes = np.abs(values).reshape(*values.shape[:2], -1).max(2)
-    values[np.minimum.outer(sizes.max(1), sizes.max(0)) <= _DEAD_BELOW] = 0
+    values[rows], values[:, columns] = 0, 0
     return replace(weights, values=values)
 
 

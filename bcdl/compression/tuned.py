@@ -1,18 +1,24 @@
-"""The tuned file: where tuning starts, and the search for its price."""
+"""The tuned file: where tuning starts, what it trains, and the search for its price."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from math import inf
 from pathlib import Path
 
+import numpy as np
 from torch import nn
 
-from bcdl.compression.choice import acceptable
+from bcdl.compression.calibration import Calibration
+from bcdl.compression.choice import USUAL_SLACKS, Candidate, acceptable, choose
 from bcdl.compression.judge import Judge
-from bcdl.compression.quantize import Quantizer, largest
+from bcdl.compression.quantize import Quantizer, largest, rounded
 from bcdl.compression.reference import Reference
 from bcdl.compression.settings import Settings
 from bcdl.compression.subject import Subject
-from bcdl.compression.tune import Tuner, outline_of
+from bcdl.compression.tune import Tuner, began_from, outline_of
 from bcdl.data.examples import Source
 from bcdl.errors import require
+from bcdl.graph.weights import FloatWeights
 
 _RETRIES = 3  # runs of fine-tuning to find an acceptable file without a budget
 _SEARCHES = 5  # runs of fine-tuning to fill an error budget
@@ -20,40 +26,125 @@ _DEARER, _CHEAPER = 3, 5  # factors on the price after a run that passed, and on
 # Fine-tuning's first step is this many posterior standard deviations, within these multiples of
 # the layer's root mean square weight.
 _START_DEVIATIONS, _START_RMS = 3, (0.3, 3)
+_LONG = 1000  # updates; fewer cannot win back what error feedback gained
+_NATS = 3  # of the file, for one of the sum that tuning takes for its size
+_LEAST = 1e-6  # nats; a smaller divergence is lost in float32
+_COARSER_BIASES = (1, 1.15, 1.5, 2)  # factors on their step, which win back a few bytes
 
 
-def tuner_of(
-    quantizer: Quantizer,
-    settings: Settings,
-    judge: Judge,
-    train: Source,
-    teacher: nn.Module | None,
-    seed: int,
-) -> Tuner:
-    distill = settings.tune.distill
-    if distill is None:
-        distill = float(not judge.goal.knows_loss)
-    require(
-        distill == 1 or train.batch(slice(0, 1))[1] is not None,
-        "Without labels, tuning can only follow the model. Leave tune.distill out, or give data.",
-    )
-    model = Reference(judge.val.model, train)
-    return Tuner(
-        start=_start(quantizer, settings),
-        outline=outline_of(quantizer.subject),
-        options=settings.tune,
-        train=train,
-        yardstick=judge.yardstick,
-        model=model,
-        teacher=model if teacher is None else Reference(teacher, train),
-        distill=distill,
-        limit=largest(settings.bits),
-        seed=seed,
-        learns_steps=not settings.step,
-    )
+@dataclass(frozen=True)
+class Tuned:
+    settings: Settings
+    judge: Judge
+    train: Source
+    teacher: nn.Module | None
+    seed: int
+    checkpoint: Path | None
+
+    def file(
+        self,
+        quantizer: Quantizer,
+        calibration: Calibration[Subject] | None,
+        untuned: Mapping[str, Candidate],
+    ) -> Candidate:
+        """It starts from the calibrated file if that can serve, and else from the quantizer's."""
+        settings, judge, options = self.settings, self.judge, self.settings.tune
+        best = min(judge.points(candidate.decoded) for candidate in untuned.values())
+        price, calibrated = options.rate_weight, untuned.get("calibrated")
+        # A checkpoint of the first release always began from the floats.
+        resumes = began_from(quantizer.subject, self.checkpoint)
+        if resumes or not (calibration and calibrated and self._builds_on(calibrated)):
+            tuner = self._tuner(_scaled(quantizer, settings), quantizer.subject)
+            return self._retrained(tuner, price, best)
+
+        tuner = self._tuner(_unrounded(calibrated.made), calibrated.made)
+        updates = options.epochs * len(self.train.in_order(options.batch_size))
+        if updates < _LONG and not (judge.goal.knows_loss or options.lr):
+            return self._polished(tuner, calibrated, self.checkpoint)
+        # A large model with few examples cannot pay the usual price, and calibration knows it.
+        allowed = 0 if settings.max_bytes else USUAL_SLACKS * judge.slack * judge.trust
+        fair = calibration.price(max(judge(calibrated.decoded).divergence, allowed, _LEAST))
+        retrained = self._retrained(tuner, min(price, _NATS * fair * len(self.train)), best)
+        if choose({"calibrated": calibrated, "tuned": retrained}, settings, judge) == "tuned":
+            return retrained
+        return self._polished(tuner, calibrated, None)
+
+    def _builds_on(self, calibrated: Candidate) -> bool:
+        """Calibration drops weights for good, and knows nothing of a teacher or of multiply-adds.
+        Its file must also meet the budgets."""
+        settings, subject = self.settings, calibrated.decoded
+        if self.teacher is not None or settings.tune.mac_weight or subject.is_constant:
+            return False
+        allowed = settings.max_error_increase
+        accurate = allowed is None or self.judge.increase(subject) <= allowed
+        return accurate and calibrated.file.nbytes <= (settings.max_bytes or inf)
+
+    def _tuner(self, start: Subject, origin: Subject) -> Tuner:
+        judge, train, options = self.judge, self.train, self.settings.tune
+        distill = float(not judge.goal.knows_loss) if options.distill is None else options.distill
+        require(
+            distill == 1 or train.batch(slice(0, 1))[1] is not None,
+            "Without labels, tuning can only follow the model. Leave tune.distill out, or give "
+            "data.",
+        )
+        model = Reference(judge.val.model, train)
+        return Tuner(
+            start=start,
+            outline=outline_of(origin),
+            options=options,
+            train=train,
+            yardstick=judge.yardstick,
+            model=model,
+            teacher=model if self.teacher is None else Reference(self.teacher, train),
+            distill=distill,
+            limit=largest(self.settings.bits),
+            seed=self.seed,
+            learns_steps=not self.settings.step,
+        )
+
+    def _retrained(self, tuner: Tuner, price: float, best: float) -> Candidate:
+        """`best` is the fewest points that an untuned file adds."""
+        judge, allowed = self.judge, self.settings.max_error_increase
+        if self.settings.max_bytes:
+            return Candidate.of(tuner.run(price, self.settings.max_bytes, self.checkpoint))
+
+        def passes(subject: Subject) -> bool:
+            if allowed is None:
+                return acceptable(subject, judge, best)
+            return judge.increase(subject) <= allowed and judge.keeps_parts(subject, allowed)
+
+        passed: dict[float, Subject] = {}
+        failed: dict[float, Subject] = {}
+        for _ in range(_RETRIES if allowed is None else _SEARCHES):
+            subject = tuner.run(price, None, self.checkpoint)
+            fits = not subject.is_constant and passes(subject)
+            (passed if fits else failed)[price] = subject
+            if fits and allowed is None:
+                break
+            if passed and failed:
+                price = (max(passed) * min(failed)) ** 0.5
+            else:
+                price = price * _DEARER if fits else price / _CHEAPER
+        return Candidate.of(passed[max(passed)] if passed else failed[min(failed)])
+
+    def _polished(self, tuner: Tuner, calibrated: Candidate, checkpoint: Path | None) -> Candidate:
+        """Within the budget, or else smaller than the calibrated file. If it cannot be that and
+        better too, it is the calibrated file."""
+        polished = tuner.polish(checkpoint)
+        for factor in _COARSER_BIASES:
+            weights = polished.weights.items()
+            coarser = {key: replace(w, bias_step=factor * w.bias_step) for key, w in weights}
+            found = Candidate.of(rounded(polished.with_weights(coarser), limit=tuner.limit))
+            if found.file.nbytes <= (self.settings.max_bytes or calibrated.file.nbytes - 1):
+                return min(calibrated, found, key=lambda each: self._loss(each.decoded))
+        return calibrated
+
+    def _loss(self, subject: Subject) -> float:
+        quality = self.judge(subject)
+        return quality.loss if self.judge.goal.knows_loss else quality.divergence
 
 
-def _start(quantizer: Quantizer, settings: Settings) -> Subject:
+def _scaled(quantizer: Quantizer, settings: Settings) -> Subject:
     if settings.bits is not None:
         return quantizer.scaled(quantizer.width_steps(settings.bits))
     if settings.step is not None:
@@ -66,29 +157,10 @@ def _start(quantizer: Quantizer, settings: Settings) -> Subject:
     return quantizer.scaled(steps)
 
 
-def tuned(
-    tuner: Tuner, judge: Judge, settings: Settings, best: float, checkpoint: Path | None
-) -> Subject:
-    """`best` is the fewest points that an untuned file adds."""
-    price, allowed = settings.tune.rate_weight, settings.max_error_increase
-    if settings.max_bytes:
-        return tuner.run(price, settings.max_bytes, checkpoint)
-
-    def passes(subject: Subject) -> bool:
-        if allowed is None:
-            return acceptable(subject, judge, best)
-        return judge.increase(subject) <= allowed and judge.keeps_parts(subject, allowed)
-
-    passed: dict[float, Subject] = {}
-    failed: dict[float, Subject] = {}
-    for _ in range(_RETRIES if allowed is None else _SEARCHES):
-        subject = tuner.run(price, None, checkpoint)
-        fits = not subject.is_constant and passes(subject)
-        (passed if fits else failed)[price] = subject
-        if fits and allowed is None:
-            break
-        if passed and failed:
-            price = (max(passed) * min(failed)) ** 0.5
-        else:
-            price = price * _DEARER if fits else price / _CHEAPER
-    return passed[max(passed)] if passed else failed[min(failed)]
+def _unrounded(subject: Subject) -> Subject:
+    return subject.with_weights(
+        {
+            key: FloatWeights(w.values.astype(np.float32), w.step, w.bias, w.bias_step or 1.0)
+            for key, w in subject.weights.items()
+        }
+    )

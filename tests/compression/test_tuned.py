@@ -1,0 +1,139 @@
+"""Tuning that follows a model which has no posterior, from its calibrated file."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import bcdl
+from bcdl.compression import pipeline, tuned
+from bcdl.compression.fixed import FixedWeights
+from bcdl.compression.pipeline import Data
+from bcdl.compression.settings import Settings, Tuning
+from bcdl.data.given import spooled
+from bcdl.graph.steps import snap
+from bcdl.graph.weights import FloatWeights
+
+SHORT = Tuning(epochs=3, batch_size=32)
+READ = 12  # of the table's 20 rows
+
+
+class Reader(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.mix, self.head = nn.Embedding(20, 16), nn.Linear(16, 16), nn.Linear(16, 3)
+
+    def forward(self, tokens):
+        return {"logits": 8 * self.head(self.mix(self.table(tokens)).relu().mean(1))}
+
+
+def outcome_of(model, batches, example, checkpoint=None, **settings):
+    settings = Settings(**settings)
+    any_shape = settings.weights_only
+    inputs = spooled("calibration", batches, example, 10, labelled=False, any_shape=any_shape)
+    return pipeline.run(
+        model, example, settings, Data(*inputs.hold_out(0.2)), checkpoint=checkpoint
+    )
+
+
+@pytest.fixture(scope="module")
+def net():
+    torch.manual_seed(0)
+    layers = nn.Linear(12, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 4)
+    net = nn.Sequential(*layers, nn.LogSoftmax(1)).eval()
+    for layer in layers[::2]:
+        nn.init.kaiming_normal_(layer.weight)
+    return net
+
+
+@pytest.fixture(scope="module")
+def compress(net):
+    x = torch.randn(1200, 12, generator=torch.Generator().manual_seed(0))
+    return lambda **settings: outcome_of(net, x, x[:2], **settings)
+
+
+def integers(outcome, name):
+    return [weights.values for weights in outcome.candidates[name].decoded.weights.values()]
+
+
+def divergence(net, file):
+    x = torch.randn(4000, 12, generator=torch.Generator().manual_seed(1))
+    ours, theirs = torch.tensor(file.predict(x.numpy())), net(x).detach()
+    return F.kl_div(ours, theirs, reduction="batchmean", log_target=True).item()
+
+
+def test_a_short_run_keeps_the_integers_and_comes_closer(net, compress):
+    outcome = compress(max_bytes=500, tune=SHORT)
+    assert outcome.chosen == "tuned"
+    assert outcome.best.nbytes <= 500
+    for before, after in zip(*(integers(outcome, n) for n in ("calibrated", "tuned")), strict=True):
+        np.testing.assert_array_equal(after, before)
+    calibrated = outcome.candidates["calibrated"].file
+    assert divergence(net, outcome.best) < divergence(net, calibrated)
+
+
+def test_a_long_run_retrains_them_within_a_fixed_width(net, compress, monkeypatch):
+    monkeypatch.setattr(tuned, "_LONG", 400)
+    outcome = compress(bits=2, max_bytes=450, tune=Tuning(epochs=16, batch_size=32))
+    before, after = (integers(outcome, name) for name in ("calibrated", "tuned"))
+    assert not all(map(np.array_equal, before, after))
+    assert max(np.abs(values).max() for values in after) == 1
+    calibrated = outcome.candidates["calibrated"].file
+    assert divergence(net, outcome.best) < divergence(net, calibrated)
+
+
+def test_retraining_that_does_harm_gives_way(net, compress):
+    outcome = compress(max_bytes=500, tune=Tuning(epochs=1, lr=30))
+    for before, after in zip(*(integers(outcome, n) for n in ("calibrated", "tuned")), strict=True):
+        np.testing.assert_array_equal(after, before)
+
+
+@pytest.mark.parametrize("lr", [None, 0.03], ids=["polished", "retrained"])
+def test_rows_that_are_never_read_stay_as_calibrated(lr, monkeypatch):
+    monkeypatch.setattr(tuned, "choose", lambda *_: "tuned")
+    torch.manual_seed(0)
+    batches = [torch.randint(READ, (64, length)) for length in (3, 5, 8)]
+    options = Tuning(epochs=3, batch_size=16, lr=lr)
+    settings = {"weights_only": True, "bits": 2, "max_bytes": 2000}
+    outcome = outcome_of(Reader(), batches, batches[0], **settings, tune=options)
+    before, after = (
+        outcome.candidates[name].file.load_into(Reader()).state_dict()
+        for name in ("calibrated", "tuned")
+    )
+    assert before["table.weight"][READ:].any()
+    assert torch.equal(after["table.weight"][READ:], before["table.weight"][READ:])
+    assert not all(map(torch.equal, after.values(), before.values()))
+
+
+def test_a_fixed_layer_computes_with_the_steps_that_are_stored():
+    values = np.random.default_rng(0).integers(-3, 4, (50, 7)).astype(np.float32)
+    layer = FixedWeights(FloatWeights(values, np.full(50, 0.25, np.float32), np.zeros(0), 1.0))
+    layer.gain.data.normal_()
+    stored = values * snap(layer.weights().step)[:, None]
+    np.testing.assert_array_equal(layer()[0].detach(), stored)
+
+
+def test_polishing_resumes_to_the_same_bytes(compress, tmp_path, monkeypatch):
+    save, path = bcdl.training.checkpoint.save, tmp_path / "tuning.pt"
+
+    def save_and_stop(path, state):
+        save(path, state)
+        if state["runs"][0]["round"] == 2:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(bcdl.training.checkpoint, "save", save_and_stop)
+        with pytest.raises(KeyboardInterrupt):
+            compress(checkpoint=path, bits=2, tune=SHORT)
+    resumed, whole = (compress(checkpoint=each, bits=2, tune=SHORT) for each in (path, None))
+    assert resumed.candidates["tuned"].file.content == whole.candidates["tuned"].file.content
+
+
+def test_a_run_that_began_from_the_floats_goes_on_from_them(compress, tmp_path, monkeypatch):
+    path, options = tmp_path / "tuning.pt", {"bits": 3, "tune": Tuning(epochs=1)}
+    with monkeypatch.context() as patch:
+        patch.setattr(tuned.Tuned, "_builds_on", lambda *_: False)
+        begun = compress(checkpoint=path, **options).candidates["tuned"].file.content
+    assert compress(checkpoint=path, **options).candidates["tuned"].file.content == begun
+    assert compress(**options).candidates["tuned"].file.content != begun
