@@ -36,7 +36,7 @@ from bcdl.training.trainer import Objective, Plan
 
 _SOFT_SHARE = 0.7  # of the run; the rest trains on rounded weights
 _TRAVEL, _RATES = 100, (0.03, 0.3)  # the usual rate is _TRAVEL / updates, within these
-_WIDTH_RATE = 0.1  # that of the steps' logs, against the usual rate
+_WEIGHT_RATE, _WIDTH_RATE = 0.7, 0.1  # of the weights and of the steps' logs, against the usual
 _DEAD_BELOW = 0.15  # a row or column with no larger |q| has settled at zero
 _FEWEST_UPDATES = 4  # in a round, as Adam starts anew in each
 _TRIM_FROM = 0.8  # of the run; what is cut by then can still be made up for
@@ -165,7 +165,7 @@ class _Tuning(Objective):
         weights = [p for layer in layers.values() for p in (layer.q, layer.bias) if p.numel()]
         widths = [layer.log_width for layer in layers.values()]
         return layers, [
-            {"params": weights, "peak": self.options.lr or self.usual_rate},
+            {"params": weights, "peak": self.options.lr or _WEIGHT_RATE * self.usual_rate},
             {"params": widths, "peak": _WIDTH_RATE * self.usual_rate * tuner.learns_steps},
         ]
 
@@ -226,7 +226,7 @@ class _Polishing(_Tuning):
 
 def _settled(weights: Weights) -> Weights:
     sizes = np.abs(weights.values).reshape(*weights.values.shape[:2], -1).max(2)
-    rows, columns = ((0 < peaks) & (peaks <= _DEAD_BELOW) for peaks in (sizes.max(1), sizes.max(0)))
+    rows, columns = ((peaks > 0) & (peaks <= _DEAD_BELOW) for peaks in (sizes.max(1), sizes.max(0)))
     if not (rows.any() or columns.any()):
         return weights
     values = weights.values.copy()
