@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, get_args
 
 import torch
@@ -12,8 +13,11 @@ from bcdl.compression import pipeline
 from bcdl.compression.goal import Goal, Loss, Metric
 from bcdl.compression.pipeline import Data, in_float32
 from bcdl.compression.settings import Settings, Tuning
+from bcdl.data.augment import BY_NAME, Augmentation
+from bcdl.data.examples import Augment, Source
 from bcdl.data.given import as_inputs, spooled
 from bcdl.errors import BcdlError, require, suggest
+from bcdl.graph.program import Signature
 from bcdl.methods.convert import freeze
 from bcdl.model import CompressedModel
 from bcdl.tasks.task import Kind
@@ -41,6 +45,7 @@ def compress(
     step: float | None = None,
     bits: int | None = None,
     tune: Tuning | None = None,
+    augment: str | Augment | None = None,
     seed: int = 0,
 ) -> CompressedModel:
     """Prunes, shrinks, quantises and codes a model, converted or not. The model is left as it is.
@@ -68,6 +73,8 @@ def compress(
         step: The rounding step, in posterior standard deviations.
         bits: A fixed width for every weight, in place of `step`.
         tune: Options of fine-tuning. `Tuning(epochs=0)` turns it off.
+        augment: "affine", "crop_flip", "audio", or a function of a batch's inputs. Fine-tuning
+            applies it to every batch, for the teacher too. The targets stay as they are.
     """
     require(isinstance(model, nn.Module), f"Pass a torch module, not a {type(model).__name__}.")
     budgets = max_bytes, max_error_increase
@@ -108,6 +115,9 @@ def compress(
             share = _HELD_OUT if calibration is None else _HELD_OUT_OF_CALIBRATION
             train, val = train.hold_out(min(share, _MOST_HELD_OUT / len(train)))
         tunes = data is not None or (calibration is not None and tune is not None)
+        if augment not in (None, "none"):
+            require(tunes, "augment acts in fine-tuning. Give data, or calibration with tune.")
+            train = train and replace(train, augment=_augmentation(augment, example, train))
         outcome = pipeline.run(
             model,
             example,
@@ -121,6 +131,22 @@ def compress(
     for note in outcome.notes:
         warnings.warn(note, stacklevel=2)
     return outcome.best
+
+
+def _augmentation(given: Any, example: Inputs, train: Source) -> Augment:
+    if isinstance(given, str):
+        require(given in BY_NAME, f"There is no augment {given!r}. {suggest(given, BY_NAME)}")
+        given = BY_NAME[given]()
+    require(callable(given), f"augment must be a name or a function, not {given!r}.")
+    if isinstance(given, Augmentation):
+        targets = train.batch(slice(0, 1))[1]
+        require(
+            isinstance(example, torch.Tensor) and (targets is None or targets.dim() <= 2),
+            f"augment={given.name} moves one input, and cannot move further inputs or a map of "
+            "targets along with it. Leave it out, or pass a function.",
+        )
+        given.check(Signature(tuple(next(tensors_in(example)).shape[1:])))
+    return given
 
 
 def _example(given: Any, device: torch.device, weights_only: bool) -> Inputs:

@@ -6,4 +6,5 @@ defaults:
   - model: bayes_compression
   - net: lenet300
   - data: mnist
+  - augment: none
   - experiment: null

@@ -5,7 +5,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from bcdl.capture.calls import floating_outputs
+from bcdl.capture.calls import Inputs, floating_outputs, map_tensors
 from bcdl.data.examples import Source
 
 _KEPT_BYTES = 1 << 28
@@ -17,15 +17,18 @@ class Reference:
     def __init__(self, model: nn.Module, examples: Source) -> None:
         self.model, self.examples = model, examples
 
-    def __call__(self, positions: Tensor) -> list[Tensor]:
-        """The judged output for these examples, and then the other floating ones."""
-        if self._kept is None:
-            return self._computed(positions)
+    def __call__(self, positions: Tensor, seen: Inputs | None = None) -> list[Tensor]:
+        """The judged output for these examples, and then the other floating ones. `seen` is
+        their inputs, if augmentation has changed them."""
+        if seen is not None or self._kept is None:
+            return self._computed(positions, seen)
         return [outputs[positions] for outputs in self._kept]
 
     @torch.no_grad()
-    def _computed(self, positions: Tensor) -> list[Tensor]:
-        return floating_outputs(self.model, self.examples.batch(positions)[0])
+    def _computed(self, positions: Tensor, seen: Inputs | None = None) -> list[Tensor]:
+        # A model may change its inputs in place, and the student has yet to see them.
+        x = self.examples.batch(positions)[0] if seen is None else map_tensors(torch.clone, seen)
+        return floating_outputs(self.model, x)
 
     @cached_property
     def _kept(self) -> list[Tensor] | None:

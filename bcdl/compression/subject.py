@@ -120,6 +120,10 @@ class Subject(ABC):
         """The examples as its runners take them."""
         return examples
 
+    def taking(self, inputs: Inputs, examples: Source) -> Inputs:
+        """The same for the inputs of one of their batches."""
+        return inputs
+
     @property
     def ends_in_sigmoid(self) -> bool:
         """Whether that is known."""
@@ -199,6 +203,9 @@ class Graph(Subject):
 
     def view(self, examples: Source) -> Source:
         return examples.as_stored()
+
+    def taking(self, inputs: Inputs, examples: Source) -> Inputs:
+        return examples.stored(inputs)
 
     @property
     def ends_in_sigmoid(self) -> bool:

@@ -171,11 +171,17 @@ class _Tuning(Objective):
 
     def batch(self, positions: Tensor) -> tuple[Any, ...]:
         tuner = self.tuner
-        own = tuner.model(positions) if tuner.yardstick.others else []
+        if tuner.train.augment:
+            seen, y = super().batch(positions)
+            x = self.subject.taking(seen, tuner.train)
+        else:
+            seen, (x, y) = None, self.examples.batch(positions)
+        own = tuner.model(positions, seen) if tuner.yardstick.others else []
         taught = None
         if tuner.distill:
-            taught = (own if own and tuner.teacher is tuner.model else tuner.teacher(positions))[0]
-        return (*self.examples.batch(positions), taught, *own)
+            known = own and tuner.teacher is tuner.model
+            taught = (own if known else tuner.teacher(positions, seen))[0]
+        return (x, y, taught, *own)
 
     def _dropped(self, x: Tensor) -> Tensor:
         p = self.options.dropout

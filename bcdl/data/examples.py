@@ -1,7 +1,7 @@
 """Examples that batches are drawn from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, Self
@@ -17,11 +17,14 @@ _SPLIT_SEED = 0  # not the job's seed: every job must hold out the same examples
 _DEVICE_BYTES = 1 << 31  # larger inputs stay where they are, and move a batch at a time
 BATCH_FLOATS = 1 << 18  # of input, in evaluation; feature maps are tens of times larger
 
+Augment = Callable[[Any], Any]  # changes a batch's inputs at random
+
 
 class Source(ABC):
     """Some `rows` of a store of examples. A position counts within those rows."""
 
     rows: Tensor
+    augment: Augment | None  # only `training_batch` applies it
 
     @abstractmethod
     def batch(self, positions: Tensor | slice) -> tuple[Any, Any]:
@@ -47,6 +50,14 @@ class Source(ABC):
     def device(self) -> torch.device:
         """Where batches arrive."""
         return self.rows.device
+
+    def training_batch(self, positions: Tensor) -> tuple[Any, Any]:
+        x, y = self.batch(positions)
+        return (self.augment(x) if self.augment else x), y
+
+    def stored(self, inputs: Any) -> Any:
+        """A batch's inputs in the form that `as_stored` gives them."""
+        return inputs
 
     def as_stored(self) -> Self:
         """The same examples, with batches as a program takes them: unscaled, axes unmoved."""
@@ -89,6 +100,7 @@ class Examples(Source):
     rows: Tensor
     signature: Signature
     channels_last: bool = False  # how batches of images lie in memory; their shape is the same
+    augment: Augment | None = None
 
     @classmethod
     def whole(
@@ -116,6 +128,15 @@ class Examples(Source):
 
     def as_stored(self) -> "Examples":
         return replace(self, signature=Signature(self.signature.shape))
+
+    def stored(self, inputs: Tensor) -> Tensor:
+        x = (inputs - PIXEL_SHIFT) / PIXEL_SCALE if self.signature.pixels else inputs
+        x = x.movedim(1, -1) if self.signature.layout == "channels_last" else x
+        return x.reshape(len(x), *self.signature.shape)
+
+    def training_batch(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        x, y = super().training_batch(positions)
+        return (x.to(memory_format=torch.channels_last) if self.channels_last else x), y
 
     def batch(self, positions: Tensor | slice) -> tuple[Tensor, Tensor]:
         """Floats, scaled and with their channels first."""

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from bcdl.capture.calls import map_tensors, tensors_in
-from bcdl.data.examples import Source
+from bcdl.data.examples import Augment, Source
 from bcdl.errors import BcdlError
 
 _IN_MEMORY_BYTES = 1 << 26
@@ -73,6 +73,7 @@ class Spooled(Source):
     rows: Tensor
     dtypes: list[torch.dtype]  # that the model takes, for each input tensor
     size: int
+    augment: Augment | None = None
 
     @classmethod
     def of(

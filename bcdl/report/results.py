@@ -64,8 +64,12 @@ class Result:
         """Every key that bears on training and compression."""
         first = self.stages[0].config
         keys = {key: first[key] for key in _TRAINING if key in first}
+        augment = first.get("augment") or {}
+        keys |= {"augment": augment} if augment else {}
         if self.compress:
-            others = (*_TRAINING, *_EVALUATION, *_INCIDENTAL)
+            others = (*_TRAINING, "augment", *_EVALUATION, *_INCIDENTAL)
+            if (own := self.compress.config.get("augment") or {}) != augment:
+                keys["compress.augment"] = own or "none"
             keys |= {key: v for key, v in self.compress.config.items() if key not in others}
         return _flat(keys) | {"data_hash": str(self.stages[0].record.data_hash)}
 

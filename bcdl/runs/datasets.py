@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from bcdl.data.augment import Augmentation
 from bcdl.data.dataset import Dataset
 from bcdl.errors import printable, require
 from bcdl.runs.checks import checked, parameters, target_of
@@ -15,7 +16,7 @@ from bcdl.runs.held_out import changed_splits
 from bcdl.runs.job import Job
 from bcdl.runs.memory import enough_memory
 from bcdl.runs.records import TrainRecord
-from bcdl.runs.schema import Config
+from bcdl.runs.schema import Config, Group
 from bcdl.tasks.task import Kind
 
 _OTHER_DATA = (
@@ -50,6 +51,8 @@ def job_dataset(job: Job) -> Dataset:
     dataset = load_dataset(job.config)
     if job.config.version == 1 and job.config.data.get("pixels", False) is None:
         dataset = _as_in_version_1(dataset, Path(job.config.run or job.folder, "train.json"))
+    if job.config.augment and job.record.command != "eval":
+        dataset = _augmented(dataset, job.config.augment)
     require(
         job.record.data_hash in (None, dataset.fingerprint),
         "The data has changed since this job began, so it cannot go on. "
@@ -60,6 +63,14 @@ def job_dataset(job: Job) -> Dataset:
     for note in (*dataset.notes, *changed_splits(job.config, dataset.fingerprint)):
         print(f"Note: {printable(note)}")
     return dataset.to(torch.device(job.record.device or "cpu"))
+
+
+def _augmented(dataset: Dataset, group: Group) -> Dataset:
+    target, options = target_of(group, "augment")
+    augment = target(**checked(options, parameters(target), "augment."))
+    if isinstance(augment, Augmentation):
+        augment.check(dataset.signature)
+    return replace(dataset, train=replace(dataset.train, augment=augment))
 
 
 def example_of(dataset: Dataset) -> Tensor:

@@ -19,7 +19,7 @@ from bcdl.runs.records import (
 )
 from bcdl.runs.replacing import drafts, files_in, final_place, new_draft, publish
 from bcdl.runs.request import Request, key_of
-from bcdl.runs.schema import JOBS, KEYS, Config
+from bcdl.runs.schema import GROUPS, JOBS, KEYS, Config, Group
 from bcdl.runs.terminal import command_line, shown
 from bcdl.runs.trained import newest_run, trained_run
 from bcdl.storage import write_atomically
@@ -179,7 +179,7 @@ def _prefix(folder: Path, command: str) -> str:
 
 
 def _with_run(request: Request, record: JobRecord, folder: Path) -> Config:
-    """The run's own model, net, data and seed, but for what the command line changes."""
+    """The run's own groups and seed, but for what the command line changes."""
     config = request.config
     require(
         all(key_of(override).split(".")[0] != "net" for override in request.overrides),
@@ -192,9 +192,12 @@ def _with_run(request: Request, record: JobRecord, folder: Path) -> Config:
     choices = JobRecord.read(run / "job.json").choices if (run / "job.json").exists() else {}
 
     typed = [key_of(override).split(".") for override in request.overrides]
-    changed = [key[1] for key in typed if key[0] == "data" and key[1:]]
-    data = stored.data | {key: config.data[key] for key in changed if key in config.data}
-    for group in ("model", "net", "data", "experiment"):
+
+    def inherited(group: str, kept: Group, given: Group) -> Group:
+        changed = [key[1] for key in typed if key[0] == group and key[1:]]
+        return given if [group] in typed else kept | {k: given[k] for k in changed if k in given}
+
+    for group in GROUPS:
         if [group] not in typed:
             record.choices[group] = choices.get(group)
     return replace(
@@ -206,7 +209,8 @@ def _with_run(request: Request, record: JobRecord, folder: Path) -> Config:
         init=None,
         task=config.task if ["task"] in typed else stored.task,
         version=stored.version,
-        data=config.data if ["data"] in typed else data,
+        data=inherited("data", stored.data, config.data),
+        augment=inherited("augment", stored.augment, config.augment),
         seed=config.seed if ["seed"] in typed else stored.seed,
     )
 

@@ -39,6 +39,7 @@ class Config(Settings):
     model: Group = field(default_factory=dict)
     net: Group = field(default_factory=dict)
     data: Group = field(default_factory=dict)
+    augment: Group = field(default_factory=dict)  # empty for none
     train: OpenRecipe = field(default_factory=OpenRecipe)
     teacher: Teacher = field(default_factory=Teacher)
     task: Kind | None = None  # inferred from the targets, if unset
@@ -82,13 +83,13 @@ class Config(Settings):
 
 _OUT = ("out", "overwrite")
 _JOB = ("experiment", "seed", "device", "threads", "resume", *_OUT)
-_TRAIN = ("model", "net", "data", "task", "train", "init", "tensorboard")
+_TRAIN = ("model", "net", "data", "augment", "task", "train", "init", "tensorboard")
 _COMPRESS = (*(key.name for key in fields(Settings)), "metric", "teacher")
 
 # What each command takes on its command line.
 KEYS = {
     "train": (*_TRAIN, *_JOB),
-    "compress": ("run", "init", "net", *_COMPRESS, "data", "task", *_JOB),
+    "compress": ("run", "init", "net", *_COMPRESS, "data", "augment", "task", *_JOB),
     "eval": ("run", "file", "samples", "data", "task", *_JOB),
     "run": (*_TRAIN, "samples", *_COMPRESS, *_JOB),
     "predict": ("file", "input", "decimal"),
@@ -97,7 +98,7 @@ KEYS = {
     "report": ("runs", *_OUT),
 }
 JOBS = ("train", "compress", "eval", "run")  # these keep a record, resume and sweep
-GROUPS = ("model", "net", "data", "experiment")
+GROUPS = ("model", "net", "data", "augment", "experiment")
 PATHS = (
     *("out", "resume", "run", "runs", "file", "input", "init", "teacher.run"),
     *("data.path", "data.root", "net.source", "teacher.net.source"),

@@ -58,7 +58,7 @@ def _own_config(config: Config) -> Config:
 def _train(job: Job, dataset: Dataset) -> Path:
     folder, config = job.folder / "teacher", _own_config(job.config)
     folder.mkdir(exist_ok=True)
-    keys = ("model", "net", "data", "task", "train", "seed", "version")
+    keys = ("model", "net", "data", "augment", "task", "train", "seed", "version")
     write_atomically(folder / "config.yaml", as_yaml(config, keys))
     print(f"\nTraining the teacher in {shown(folder)}")
     fit_into(folder, build_model(config, dataset, "teacher."), config, dataset)

@@ -210,7 +210,8 @@ def _write_posterior(path: Path, model: nn.Module) -> None:
 
 def _print_summary(job: Job, model: nn.Module, dataset: Dataset) -> None:
     record = job.record
-    chosen = "".join(f" {group}={name}" for group, name in record.choices.items() if name)
+    choices = record.choices | ({} if job.config.augment else {"augment": None})
+    chosen = "".join(f" {group}={name}" for group, name in choices.items() if name)
     print(f"Training{printable(chosen)} in {shown(job.home)}")
     print(
         f"Examples: {len(dataset.train):,} train, {len(dataset.val):,} validation, "

@@ -78,7 +78,7 @@ class Objective(ABC):
 
     def batch(self, positions: Tensor) -> tuple[Any, ...]:
         """What the loss is called with."""
-        return self.plan.examples.batch(positions)
+        return self.plan.examples.training_batch(positions)
 
     def after_step(self) -> None:  # noqa: B027
         pass

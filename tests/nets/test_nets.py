@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from bcdl.errors import BcdlError
 from bcdl.nets import custom, zoo
 from bcdl.nets.conv1d import conv1d
+from bcdl.nets.convnet import convnet
 from bcdl.nets.lenet import LeNet5, LeNet300
 from bcdl.nets.mlp import MLP
 from bcdl.nets.resnet import ResNet
@@ -39,7 +40,15 @@ def test_resnet_is_cheap():
     assert 2e6 < counter.get_total_flops() / 2 < 3e6
 
 
-@pytest.mark.parametrize("make", [LeNet300, LeNet5, ResNet, thin_vgg])
+@pytest.mark.parametrize("reduce", [1, 2])
+def test_convnet_names_the_smallest_image_that_it_takes(reduce):
+    side = 14 * reduce
+    assert convnet((1, side, 45), 3, reduce=reduce)(torch.randn(2, 1, side, 45)).shape == (2, 3)
+    with pytest.raises(BcdlError, match=f"at least {side}x{side}"):
+        convnet((1, side - 1, 45), 3, reduce=reduce)
+
+
+@pytest.mark.parametrize("make", [LeNet300, LeNet5, ResNet, thin_vgg, convnet])
 @pytest.mark.parametrize("shape", [MNIST, (3, 16, 45), (2, 70, 33)])
 def test_nets_adapt_to_the_data(make, shape):
     x = torch.randn(2, *shape).to(memory_format=torch.channels_last)

@@ -1,0 +1,1 @@
+# Examples are trained on as they are.
