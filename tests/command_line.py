@@ -6,6 +6,7 @@ from contextlib import redirect_stderr, redirect_stdout
 from typing import NamedTuple
 
 import numpy as np
+import soundfile
 
 from bcdl.cli import main
 
@@ -47,6 +48,17 @@ def save_data(path, seed=0, side=6, classes=3):
     x[np.arange(120), y] += 150
     np.savez(path, x_train=x[:90], y_train=y[:90], x_test=x[90:], y_test=y[90:])
     return path
+
+
+def save_tones(folder):
+    """Two pitches, an eighth of a second long. Five speakers differ in level and rate."""
+    for name, pitch in (("low", 400), ("high", 2000)):
+        (folder / name).mkdir(parents=True)
+        for speaker, take in np.ndindex(5, 4):
+            rate = 8000 if speaker else 16_000
+            tone = np.sin(2 * np.pi * (pitch + 20 * take) * np.arange(rate // 8) / rate)
+            soundfile.write(folder / name / f"{speaker}_{take}.wav", tone / (2 + speaker), rate)
+    return folder
 
 
 def tiny(data):

@@ -112,6 +112,8 @@ def every_op():
         b.add(ops.LayerNorm(1 / 64), small),
         b.add(ops.GroupNorm(2, 1 / 64), maps[4]),
         b.add(ops.GroupNorm(8, 1 / 64), wide),
+        b.add(ops.LogMel(8000, 64, 50, 9, 5), flat),
+        b.add(ops.LogMel(1000, 16, 3, 7, 13), wide),
         b.add(ops.Permute((2, 2, 99), (1, 0, 2), (4, 11, 9)), maps[4]),
         b.add(ops.Permute((2, 2, 11, 9), (2, 0, 3, 1), (1, 22, 18)), 0),
         b.add(ops.Permute((4, 6), (1, 0), (24,)), wide),

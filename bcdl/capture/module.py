@@ -38,6 +38,8 @@ class OpModule(nn.Module):
     index: Tensor
     scale: Tensor
     shift: Tensor
+    window: Tensor
+    members: Tensor
 
     def __init__(self, op: ops.Op, *xs: ops.Shape) -> None:
         super().__init__()
@@ -52,6 +54,9 @@ class OpModule(nn.Module):
             self.register_buffer("index", torch.tensor(np.flatnonzero(op.mask)))
         elif isinstance(op, ops.Crop | ops.Resize):
             self.axes = nn.Sequential(*(_Pass(*each) for each in op.passes(xs[0]).items()))
+        elif isinstance(op, ops.LogMel):
+            for name, table in (("window", op.window), ("members", op.members * 2.0**-op.floor)):
+                self.register_buffer(name, torch.tensor(table), persistent=False)
 
     def forward(self, x: Tensor, *others: Tensor) -> Tensor:
         match op := self.op:
@@ -99,6 +104,10 @@ class OpModule(nn.Module):
                 return torch.cat([x, *others], 2 + op.axis)
             case ops.Concat():
                 return torch.cat([x, *others], 1)
+            case ops.LogMel():
+                bins = torch.fft.rfft(x.unfold(1, op.frame, op.hop) * self.window)
+                power = F.linear(bins.real.square().addcmul(bins.imag, bins.imag), self.members.T)
+                return power.clamp(min=1).log2().transpose(1, 2).contiguous().unsqueeze(2)
         raise NotImplementedError(op)
 
 

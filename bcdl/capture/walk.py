@@ -93,7 +93,7 @@ class Walk:
 
     def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Traced | list[Traced]:
         name = _name(node)
-        require(name in RULES and str(node.target).startswith("aten."), UNKNOWN_OP)
+        require(name in RULES and str(node.target).startswith(("aten.", "bcdl.")), UNKNOWN_OP)
         parameters = node.target._schema.arguments  # type: ignore[union-attr]
         given = {parameter.name: parameter.default_value for parameter in parameters}
         given |= dict(zip(given, args, strict=False)) | kwargs

@@ -54,6 +54,8 @@ def _of_program(program: Program) -> list[tuple[str, Sequence[int], Weights]]:
     names = [f"{printable(key)}: " for key in program.keywords] or [""] * len(program.input_shapes)
     inputs = (name + _shape(shape) for name, shape in zip(names, program.input_shapes, strict=True))
     print(f"Takes: {', '.join(inputs)}{', as pixels from 0 to 255' if signature.pixels else ''}")
+    if signature.rate:
+        print(f"Sound: one channel of 16-bit values, at {signature.rate:,} samples a second")
     if usual := signature.usual:
         print(f"Usual inputs: about {usual.low:.3g} to {usual.high:.3g}, mean {usual.mean:.3g}")
     unused = unused_inputs(program)[0].ravel()

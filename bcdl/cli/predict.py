@@ -19,7 +19,7 @@ from bcdl.tasks.task import Task
 
 def main(config: Config) -> None:
     program = open_model(config.file).program
-    require(config.input, "Name an image, a folder of images, a .csv or an .npy, as input=PATH.")
+    require(config.input, "Name an image, a WAV, a folder, a .csv or an .npy, as input=PATH.")
     require(
         len(program.input_shapes) == 1,
         "This model takes several inputs. Call bcdl.load(FILE).predict(a, b) in Python.",

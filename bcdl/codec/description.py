@@ -12,6 +12,7 @@ from bcdl.codec.coder import Coder
 from bcdl.codec.text import Names
 from bcdl.errors import require
 from bcdl.graph import limits
+from bcdl.graph.ops import LogMel
 from bcdl.graph.program import Column, Program, Signature, Usual
 from bcdl.tasks.task import Kind, Task
 
@@ -31,7 +32,8 @@ def code_program(coder: Coder, program: Program) -> Program:
         _code_usual(coder, signature.usual) if coder.flag("usual", bool(signature.usual)) else None
     )
     keywords = _code_names(coder, name, "keywords", program.keywords)
-    signature = replace(signature, columns=columns, usual=usual)
+    rates = (op.rate for op, inputs in program.nodes if isinstance(op, LogMel) and inputs == (0,))
+    signature = replace(signature, columns=columns, usual=usual, rate=next(rates, 0))
     fits = not columns or signature.shape == (len(signature.feature_names),)
     require(fits, "each input needs a column")
     return replace(program, signature=signature, task=task, keywords=keywords)

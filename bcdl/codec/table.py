@@ -32,7 +32,7 @@ OPS: list[type[ops.Op]] = [
     *(ops.Activation, ops.Dense, ops.Conv, ops.Pool, ops.Reshape, ops.Take, ops.Add),
     *(ops.Spread, _FloatAffine, ops.Concat, ops.Softmax, ops.AdaptivePool),
     *(ops.Affine, ops.Multiply, ops.Permute, ops.LayerNorm, ops.GroupNorm, ops.Pad, ops.Crop),
-    *(ops.Resize, ops.Join, ops.Subtract, ops.Divide, ops.Input, ops.Output),
+    *(ops.Resize, ops.Join, ops.Subtract, ops.Divide, ops.Input, ops.Output, ops.LogMel),
 ]
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from bcdl.data.examples import Examples
+from bcdl.graph.ops import LogMel, Shape
 from bcdl.graph.program import Signature
 from bcdl.tasks.task import Task
 
@@ -21,6 +22,7 @@ class Dataset:
     fingerprint: str  # changes whenever the data does
     notes: tuple[str, ...] = ()  # what the user should know about how the data was read
     standardise: bool | None = None  # as the user asked; see bcdl.nets.standardised
+    front_end: LogMel | None = None  # what sound goes through before it reaches a net
 
     @property
     def signature(self) -> Signature:
@@ -29,7 +31,13 @@ class Dataset:
     @property
     def is_table(self) -> bool:
         """Whether an example is a row of features."""
-        return len(self.signature.shape) == 1 and not self.signature.pixels
+        return len(self.net_shape) == 1 and not self.signature.pixels
+
+    @property
+    def net_shape(self) -> Shape:
+        """Of an example as a net gets it, which for sound is (bands, frames)."""
+        shape = self.signature.net_shape
+        return self.front_end.shape(shape)[::2] if self.front_end else shape
 
     def to(self, device: torch.device) -> "Dataset":
         """Splits that are rows of the same tensors share one copy of them."""

@@ -8,12 +8,9 @@ from tqdm import tqdm
 
 from bcdl.data.arrays import allocate
 from bcdl.data.dataset import Dataset
-from bcdl.data.folders import class_folders
-from bcdl.data.groups import groups_in_names
 from bcdl.data.images import deep_range, find_images, measure, read_image
-from bcdl.data.labels import read_targets
-from bcdl.data.splits import assemble, divide
-from bcdl.errors import BcdlError, require
+from bcdl.data.labelled_files import LabelledFiles
+from bcdl.errors import require
 from bcdl.graph.program import Signature
 from bcdl.tasks.task import Kind
 
@@ -33,19 +30,8 @@ def load(
     group: str | None = None,
     task: Kind | None = None,
 ) -> Dataset:
-    if path is None:
-        raise BcdlError("data=image_folder needs a folder. Add data.path=FOLDER.")
-    root = Path(path).expanduser()
-    require(root.is_dir(), f"There is no folder {root}. Set data.path to a folder of classes.")
-    notes: list[str] = []
-    files, labels = class_folders(root, find_images, "images", "jpg", notes.append)
-    require(
-        task not in ("regression", "multilabel"),
-        f"A folder gives each image one class. For task={task}, use data=npz.",
-    )
-    targets = read_targets(labels, task, lambda split, row: str(files[split][row]))
-    groups = {split: groups_in_names(group, paths) for split, paths in files.items() if group}
-    rows = divide(targets, val_size, test_size, groups=groups)
+    found = LabelledFiles.under(path, "image_folder", find_images, "images", "jpg", group, task)
+    files, rows = found.files, found.divide(val_size, test_size)
     shape = _shape(files["train"], size, channels)
     if shape[2] == 1:
         signature = Signature(shape[:2], "grey", True)
@@ -56,8 +42,8 @@ def load(
         inputs[split] = allocate((len(paths), *signature.shape), np.uint8)
         for row, file in enumerate(tqdm(paths, f"Reading {split}", leave=False, disable=None)):
             inputs[split][row] = read_image(file, *shape).reshape(signature.shape)
-    notes += _depth_notes(files["train"], inputs["train"])
-    return assemble(inputs, targets, signature, rows, limit, groups=groups, notes=tuple(notes))
+    found.notes.extend(_depth_notes(files["train"], inputs["train"]))
+    return found.assemble(inputs, signature, rows, limit)
 
 
 def _depth_notes(paths: list[Path], pixels: np.ndarray) -> list[str]:

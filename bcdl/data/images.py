@@ -1,7 +1,8 @@
 """Finding and decoding image files. Training and prediction share this, so they cannot differ."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -36,15 +37,18 @@ def entries(folder: Path) -> list[Path]:
         raise BcdlError(f"Cannot list the folder {folder}: {error.strerror}.") from error
 
 
-def find_images(folder: Path) -> list[Path]:
-    """The images at any depth, in an order that is the same on every machine."""
+def find_files(folder: Path, suffixes: Container[str]) -> list[Path]:
+    """Those at any depth, in an order that is the same on every machine."""
     found = []
     for path in entries(folder):
         if path.is_dir():
-            found += find_images(path)
-        elif path.suffix.lower() in _SUFFIXES:
+            found += find_files(path, suffixes)
+        elif path.suffix.lower() in suffixes:
             found.append(path)
     return found
+
+
+find_images = partial(find_files, suffixes=_SUFFIXES)
 
 
 def measure(path: Path) -> tuple[int, int, int]:

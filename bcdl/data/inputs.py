@@ -10,6 +10,7 @@ import numpy as np
 from bcdl.data.arrays import cast, check_finite, check_numeric
 from bcdl.data.columns import Decimal, Warn, matrix
 from bcdl.data.images import MODES, find_images, read_image
+from bcdl.data.wording import listed
 from bcdl.errors import BcdlError, require
 from bcdl.graph.program import Signature
 
@@ -24,10 +25,11 @@ def read_inputs(
     warn: Warn = warnings.warn,
     decimal: Decimal | None = None,
 ) -> Iterator[Batch]:
-    """Names and raw examples from an image, a folder of images, a table or an .npy file."""
+    """Names and raw examples from an image, a sound, a folder of them, a table or an .npy file."""
     path = Path(path).expanduser()
     require(
-        path.exists(), f"There is no file or folder {path}. Give an image, folder, .csv or .npy."
+        path.exists(),
+        f"There is no file or folder {path}. Give an image, WAV, folder, .csv or .npy.",
     )
     require(
         path.suffix.lower() != ".npz",
@@ -35,6 +37,8 @@ def read_inputs(
     )
     if path.suffix.lower() == ".npy" and not path.is_dir():
         return _array(path, signature)
+    if signature.rate:
+        return _sounds(path, signature, warn)
     if signature.columns or path.suffix.lower() in TABLE_SUFFIXES:
         return _table(path, signature, warn, decimal)
     return _images(path, find_images(path) if path.is_dir() else [path], signature)
@@ -58,6 +62,20 @@ def _table(
     for start in range(0, len(examples), _BATCH_SIZE):
         rows = slice(start, start + _BATCH_SIZE)
         yield [f"{path}:{line}" for line in table.lines[rows]], examples[rows]
+
+
+def _sounds(source: Path, signature: Signature, warn: Warn) -> Iterator[Batch]:
+    from bcdl.data.sounds import find_sounds, read_sound  # others need no libsndfile
+
+    paths = find_sounds(source) if source.is_dir() else [source]
+    require(paths, f"This model takes sound, and there are no WAV files in {source}.")
+    rate, samples, cut = signature.rate, signature.shape[0], []
+    for start in range(0, len(paths), _BATCH_SIZE):
+        read = {str(p): read_sound(p, rate, samples) for p in paths[start : start + _BATCH_SIZE]}
+        cut += [name for name, (_, was_cut) in read.items() if was_cut]
+        yield [*read], np.stack([clip for clip, _ in read.values()])
+    if cut:
+        warn(f"The model hears only the first {samples / rate:g} s of {listed(cut)}.")
 
 
 def _images(source: Path, paths: list[Path], signature: Signature) -> Iterator[Batch]:

@@ -10,6 +10,10 @@ _PRECISION = 0.07  # of each number that a file keeps
 _STANDARD = 6.0  # standardised values, and those from 0 to 1, stay below this
 _MANY = 32  # examples, which together are less extreme than one can be
 _LOPSIDED = 1 / 3  # images whose mean is this near to black, or to white, have a background
+_SCALED_SOUND = (
+    "These samples lie between -1 and 1, which is silence to a model that takes 16-bit values. "
+    "Multiply them by 32768."
+)
 
 
 def measure_usual(batches: Iterable[np.ndarray]) -> Usual:
@@ -23,6 +27,9 @@ def measure_usual(batches: Iterable[np.ndarray]) -> Usual:
 
 def unusual(batch: np.ndarray, signature: Signature) -> str | None:
     """A warning, if this batch of raw inputs seems to be on another scale or inverted."""
+    if signature.rate:  # any level of sound is usual
+        scaled = np.abs(batch).max(initial=0) <= 1 and (batch != np.rint(batch)).any()
+        return _SCALED_SOUND if scaled else None
     usual = signature.usual
     if usual is None or not batch.size:
         return None

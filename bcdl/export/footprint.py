@@ -47,7 +47,7 @@ def metadata(program: Program) -> dict[str, str]:
         "class_names": program.output_names,
         "feature_names": program.signature.feature_names,
         "task": program.task and asdict(program.task),
-    }
+    } | ({"sample_rate": program.signature.rate} if program.signature.rate else {})
     return {key: json.dumps(value) for key, value in described.items()}
 
 

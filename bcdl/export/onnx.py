@@ -159,6 +159,8 @@ class _Graph:
                 return self.node("Concat", x, *others, axis=2 + op.axis)
             case ops.Concat():
                 return self.node("Concat", x, *others, axis=1)
+            case ops.LogMel():
+                return self.log_mel(op, shape, x)
         raise NotImplementedError(op)
 
     def parameters(self, weights: Weights) -> tuple[str, str]:
@@ -196,6 +198,15 @@ class _Graph:
         x = self.node("Sub", x, self.node("ReduceMean", x, axes))
         variance = self.node("ReduceMean", self.node("Mul", x, x), axes)
         return self.node("Div", x, self.node("Sqrt", self.node("Add", variance, self.floats(eps))))
+
+    def log_mel(self, op: ops.LogMel, shape: Shape, x: str) -> str:
+        framing = self.integers(op.hop), self.floats(op.window), self.integers(op.frame)
+        x = self.node("STFT", self.reshape(x, (*shape, 1)), *framing, onesided=1)
+        x = self.node("ReduceSumSquare", x, self.integers([3]), keepdims=0)
+        x = self.node("MatMul", x, self.floats(op.members * 2.0**-op.floor))
+        x = self.node("Log", self.node("Max", x, self.floats(1)))
+        x = self.node("Transpose", self.node("Div", x, self.floats(np.log(2))), perm=[0, 2, 1])
+        return self.reshape(x, op.shape(shape))
 
     def resample(self, op: ops.Resampling, shape: Shape, x: str) -> str:
         """Gathers, because runtimes differ from torch on where Resize puts a tie."""

@@ -43,6 +43,7 @@ class Signature:
     pixels: bool = False  # values are 0..255
     columns: tuple[Column, ...] = ()  # of a table, in the order of the inputs
     usual: Usual | None = None
+    rate: int = 0  # samples a second, if the values are the 16-bit samples of a sound
 
     @property
     def feature_names(self) -> tuple[str, ...]:

@@ -23,12 +23,14 @@ def conv1d(
     widths: Sequence[int] = (8, 16, 16),
     kernel: int = 7,
     stride: int = 2,
-    remove: Literal["mean_and_scale", "mean"] | None = "mean_and_scale",
+    remove: Literal["auto", "mean_and_scale", "mean"] | None = "auto",
+    spectrum: bool = False,
 ) -> nn.Module:
     """Strided convs with BatchNorm, an average over time, and one dense layer.
 
     An example is a flat row, or (channels, length). `remove` first takes out each example's own
-    level and gain, which differ between sensors and between people.
+    level and gain, which differ between sensors and between people. With "auto" it does so
+    unless the example is a `spectrum`, whose channels' levels are what tells sounds apart.
     """
     check_widths("widths", widths)
     require(kernel > 0 and stride > 0, "net.kernel and net.stride must be 1 or more.")
@@ -41,7 +43,7 @@ def conv1d(
     layers, channels = OrderedDict[str, nn.Module](), shape[0] if len(shape) == 2 else 1
     if len(shape) == 1:
         layers["signal"] = nn.Unflatten(1, (1, shape[0]))
-    if remove:
+    if remove and not (remove == "auto" and spectrum):
         layers["remove"] = Centred() if remove == "mean" else nn.InstanceNorm1d(channels)
     length = shape[-1]
     for number, width in enumerate(widths, 1):

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from bcdl.data.dataset import Dataset
 from bcdl.errors import BcdlError, printable, require
 from bcdl.methods.convert import convert, freeze, noisy_layers
+from bcdl.nets.listening import Listening
 from bcdl.nets.standardised import Standardised, standardised
 from bcdl.nets.weights import load_weights
 from bcdl.runs.checks import checked, parameters, target_of
@@ -43,13 +44,18 @@ def build_model(
         net, std = _net(config.net, dataset, f"{prefix}net")
         source = _initialise(net, Path(config.init), dataset) if config.init else None
         if converted:
-            net = _converted(net, config, example_of(dataset).cpu(), f"{prefix}model")
+            example = example_of(dataset).cpu()
+            if dataset.front_end:
+                example = Listening(nn.Identity(), dataset.front_end)(example)
+            net = _converted(net, config, example, f"{prefix}model")
         if std is not None and not config.init:
             for layer in noisy_layers(net).values():
                 layer.draw(std)
-        if isinstance(source, Standardised):  # the net has learned that run's scaling
+        if isinstance(source, Standardised | Listening):  # the net has learned that run's scaling
             source.net = net
             return source.to(dataset.train.device)
+        if dataset.front_end:
+            return Listening(net, dataset.front_end).to(dataset.train.device)
         asked = replace(dataset, standardise=_standardises(config, dataset))
         return standardised(net, asked, bool(config.init)).to(dataset.train.device)
 
@@ -85,7 +91,8 @@ def _standardises(config: Config, dataset: Dataset) -> bool | None:
 def _net(group: Group, dataset: Dataset, key: str) -> tuple[nn.Module, float | None]:
     target, options = target_of(group, key)
     allowed = parameters(target) | parameters(_drawn)
-    given = {"shape": dataset.signature.net_shape, "classes": dataset.outputs}
+    given: dict[str, Any] = {"shape": dataset.net_shape, "classes": dataset.outputs}
+    given |= {"spectrum": bool(dataset.front_end)} if "spectrum" in allowed else {}
     for name in given:
         allowed.pop(name, None)
         require(name not in options, f"{key}.{name} comes from the data. Leave it out.")
@@ -126,7 +133,7 @@ def _initialise(net: nn.Module, init: Path, dataset: Dataset) -> nn.Module | Non
     source = freeze(trained_model(trained_run(init, "init"), dataset), prune=False)
     try:
         net.load_state_dict(
-            (source.net if isinstance(source, Standardised) else source).state_dict()
+            (source.net if isinstance(source, Standardised | Listening) else source).state_dict()
         )
     except RuntimeError as error:
         raise BcdlError(

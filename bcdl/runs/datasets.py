@@ -21,7 +21,8 @@ from bcdl.tasks.task import Kind
 
 _OTHER_DATA = (
     "Choose the data it was made for, as in data=npz data.path=FILE. "
-    "For an image folder, data.size and data.channels set the shape."
+    "For an image folder, data.size and data.channels set the shape, and for sound, data.rate "
+    "and data.seconds."
 )
 
 
@@ -30,7 +31,8 @@ def load_dataset(config: Config) -> Dataset:
     allowed = parameters(target)
     require(
         "path" not in options or "path" in allowed,
-        "data.path is a key of data=csv, data=npz and data=image_folder. Add one of them.",
+        "data.path is a key of data=csv, data=npz, data=image_folder and data=audio_folder. "
+        "Add one of them.",
     )
     task = {"task": config.task} if allowed.pop("task", None) else {}
     smaller = "Lower data.size." if "size" in allowed else "Give fewer or smaller examples."

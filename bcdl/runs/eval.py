@@ -44,6 +44,10 @@ def main(job: Job) -> float:
     names = task.named(prod(program.output_shape))
     if not (task.names or task.has_classes) and len(names) == dataset.outputs:
         names = dataset.task.named(dataset.outputs)
+    require(
+        not signature.rate or dataset.signature.rate in (0, signature.rate),
+        f"{name} takes sound at another sample rate. Add data.rate={signature.rate}.",
+    )
     Interface(signature.net_shape, signature.feature_names, task.kind, names).check(name, dataset)
     task = replace(
         task,

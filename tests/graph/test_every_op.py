@@ -14,6 +14,7 @@ from bcdl.codec import table
 from bcdl.codec.coder import Decoder, Encoder
 from bcdl.graph import ops, steps
 from bcdl.graph.program import Signature
+from bcdl.nets.listening import Listening
 
 
 def descendants(kind):
@@ -30,6 +31,7 @@ class EveryOp(nn.Module):
     def __init__(self):
         super().__init__()
         self.conv, self.dense = nn.Conv2d(2, 4, 1), nn.Linear(3, 2)
+        self.ear = Listening(nn.Flatten(), ops.LogMel(8000, 16, 8, 3, 0))
 
     def forward(self, image, settings):
         x = self.conv(image).relu()
@@ -37,7 +39,7 @@ class EveryOp(nn.Module):
         x = F.interpolate(F.pad(x, (1, 1, 0, 0), "reflect")[:, 1:, 1:], scale_factor=2)
         x = F.pad(torch.cat([x, x], 2), (0, 0, 0, 0, 1, 0))
         x = F.adaptive_max_pool2d(F.avg_pool2d(F.channel_shuffle(x, 2), 2), 3).flatten(1)
-        return torch.cat([x, x], 1), F.layer_norm(self.dense(settings), [2]).softmax(1)
+        return torch.cat([x, self.ear(x)], 1), F.layer_norm(self.dense(settings), [2]).softmax(1)
 
 
 @pytest.fixture(scope="module")

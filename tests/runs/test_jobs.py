@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from command_line import call, read, refuse, save_data, succeed, tiny
+from command_line import call, read, refuse, save_data, save_tones, succeed, tiny
 
 import bcdl
 from bcdl.runs import train
@@ -248,8 +248,10 @@ def test_every_experiment_runs(name):
                 f"{prefix}train.epochs=1",
                 *([f"{prefix}net.{small[kind]}"] if kind in small else []),
             ]
+    sound = "seconds" in values["data"]
+    keys += [f"data.path={save_tones(Path('tones'))}"] if sound else []
     succeed("run", f"experiment={name}", *keys, "out=job")
-    assert bcdl.load("job/model.bcdl").input_shape == (28, 28)
+    assert bcdl.load("job/model.bcdl").input_shape == ((8000,) if sound else (28, 28))
 
 
 def test_a_file_that_ends_in_a_softmax_gets_no_second_one():

@@ -1,6 +1,6 @@
 """What each of torch's ATen operators becomes in a program: one rule each, by family."""
 
-from bcdl.capture.aten import elementwise, layers, moves
+from bcdl.capture.aten import audio, elementwise, layers, moves
 from bcdl.capture.aten.call import RULES, Call
 
-__all__ = ["RULES", "Call", "elementwise", "layers", "moves"]
+__all__ = ["RULES", "Call", "audio", "elementwise", "layers", "moves"]

@@ -18,6 +18,8 @@ def guide(program: Program) -> list[list[str]]:
     """Paragraphs for comments, each a list of lines."""
     paragraphs = []
     unused = unused_inputs(program)
+    if rate := program.signature.rate:
+        paragraphs.append([f"Sound: one channel, {rate} samples a second, from -32768 to 32767."])
     if features := program.signature.feature_names:
         listing = [
             f"input[{i}]: {quoted(name)}{', pruned away' * bool(pruned)}"

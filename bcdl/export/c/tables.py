@@ -35,6 +35,8 @@ def tables(step: Step) -> Tables:
             return _floats(scale=op.scale, shift=op.shift)
         case ops.Take() | ops.Spread():
             return {"mask": np.packbits(op.mask, bitorder="little")}
+        case ops.LogMel():
+            return {"edges": narrowest(op.edges)} | _floats(cosines=1 - 2 * op.window)
     return {}
 
 

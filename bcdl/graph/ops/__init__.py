@@ -1,5 +1,6 @@
 """The ops of a program, by family. `Op` says what each must define."""
 
+from bcdl.graph.ops.audio import LogMel
 from bcdl.graph.ops.base import Mask, Op, Pair, Shape, canonical
 from bcdl.graph.ops.channels import Concat, Join, Spread, Take
 from bcdl.graph.ops.elementwise import (
@@ -35,6 +36,7 @@ __all__ = [
     "Join",
     "Layer",
     "LayerNorm",
+    "LogMel",
     "Mask",
     "Multiply",
     "Op",
