@@ -17,6 +17,7 @@ from bcdl.errors import BcdlError, FormatError, require
 from bcdl.graph import interpreter
 from bcdl.graph.limits import MAX_FILE_BYTES
 from bcdl.graph.program import Program
+from bcdl.graph.weights import Array
 from bcdl.storage import write_atomically
 from bcdl.tasks.check import Check
 from bcdl.tasks.task import Task
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     from torch import nn
 
 Module = TypeVar("Module", bound="nn.Module")
+
+_BUILT_IN = "Pass its tensors alone: the example's other arguments are built into the file."
 
 
 class CompressedModel:
@@ -104,15 +107,17 @@ class CompressedModel:
             x, keywords = None, {**x, **keywords}
         elif keywords and not more and x is not None and "x" in program.keywords:
             x, keywords = None, {"x": x, **keywords}
-        given = [] if x is None else [x, *more]
+        # An optional input that is None was built in, as any argument that is no tensor.
+        given = [batch for batch in (x, *more) if batch is not None]
+        keywords = {key: batch for key, batch in keywords.items() if batch is not None}
         wanted = program.keywords[len(given) :]
         require(
             not keywords or keywords.keys() == set(wanted),
             f"This model takes {', '.join(program.keywords) or 'no keywords'}, "
-            f"and got {', '.join(keywords)}.",
+            f"and got {', '.join(keywords)}. {_BUILT_IN}",
         )
         given += [keywords[key] for key in wanted if keywords]
-        batches = [np.asarray(batch, dtype=np.float32) for batch in given]
+        batches = list(map(_floats, given))
         outputs = interpreter.predict(program, *batches)
         if warning := unusual(batches[0], signature):
             warnings.warn(warning, stacklevel=2)
@@ -121,9 +126,13 @@ class CompressedModel:
     def load_into(self, model: Module) -> Module:
         """Gives `model` every parameter and buffer of a weights-only file, and returns it. If a
         tensor does not fit, it is named and nothing changes."""
-        from bcdl.capture.state import load_into
-        from bcdl.methods.convert import unwrap
+        from torch import nn
 
+        from bcdl.capture.state import load_into
+        from bcdl.methods.convert import noisy_layers, unwrap
+
+        require(isinstance(model, nn.Module), "Pass load_into a torch module, already built.")
+        require(not noisy_layers(model), "Load into the plain model, and convert it afterwards.")
         load_into(self.state, unwrap(model))
         return model
 
@@ -145,6 +154,19 @@ class CompressedModel:
             f"CompressedModel({self.nbytes:,} bytes, {self.macs:,} multiply-adds, "
             f"{takes} -> {gives})"
         )
+
+
+def _floats(batch: Any) -> Array:
+    if isinstance(batch, str | int | float):
+        raise BcdlError(f"{batch!r} is no batch. {_BUILT_IN}")
+    if hasattr(batch, "detach"):  # numpy reads no tensor that is on a GPU, in bfloat16 or tracked
+        batch = batch.detach().float().cpu()
+    try:
+        return np.asarray(batch, dtype=np.float32)
+    except (TypeError, ValueError) as error:
+        raise BcdlError(
+            f"Give each input as an argument of its own, in numbers: {error}"
+        ) from error
 
 
 def load(path: str | PathLike[str]) -> CompressedModel:

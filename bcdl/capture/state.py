@@ -18,16 +18,30 @@ _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 def state_of(model: nn.Module) -> State:
     """Weight matrices and their biases are set up for rounding. Other parameters keep their
     leading bits, and buffers every bit. The state shares the model's memory where it can."""
-    tensors = model.state_dict(keep_vars=True)
+    require(
+        not any(isinstance(m, torch.jit.ScriptModule) and m.state_dict() for m in model.modules()),
+        "TorchScript hides a module's weights. Compress the module that it was scripted from.",
+    )
+    tensors, owners = model.state_dict(keep_vars=True), holders(model)
     entries = {name: entry for entry in _entries(tensors) for name in entry.names}
     layers = {}
     for name, entry in entries.items():
-        if name == entry.names[0] and _is_matrix(name, tensors[name]):
-            layers[name] = _rounded(model, entry, entries, tensors)
+        places = owners.get(id(tensors[name]))
+        if name == entry.names[0] and places and _is_matrix(name, tensors[name]):
+            layers[name] = _rounded(places[0][0], entry, entries, tensors)
     require(layers, "This model has no weight matrix, filter or embedding to compress.")
     rounded = set(State(layers, {}).entries)
     rest = (entry for entry in dict.fromkeys(entries.values()) if entry not in rounded)
     return State(layers, {entry: _bytes(tensors[entry.names[0]]) for entry in rest})
+
+
+def holders(model: nn.Module) -> dict[int, list[tuple[nn.Module, str]]]:
+    """Where each parameter stands, by its id. Its name in a state dict may say something else."""
+    places = defaultdict(list)
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            places[id(parameter)].append((module, name))
+    return places
 
 
 def tensors_of(state: State) -> Iterator[tuple[Entry, Tensor]]:
@@ -76,6 +90,15 @@ def load_into(state: State, model: nn.Module) -> None:
     missing = next((name for name in entries if name not in held), None)
     require(missing is None, f"The file has {missing}, which the model lacks. {remedy}")
     loaded = type(held)((name, t) for entry, t in tensors_of(state) for name in entry.names)
+    for name, tensor in loaded.items():
+        if tensor.is_floating_point() and tensor.dtype != held[name].dtype:
+            # A mask of the lowest float means the same as one of minus infinity.
+            usual = tensor.abs() < torch.finfo(tensor.dtype).max
+            require(
+                tensor[usual].to(held[name].dtype).isfinite().all(),
+                f"{name} holds numbers too large for the model's {_dtype(held[name])}. "
+                f"Load it into a model of {_dtype(tensor)}.",
+            )
     loaded._metadata = getattr(held, "_metadata", None)  # type: ignore[attr-defined]  # versions
     model.load_state_dict(loaded)
 
@@ -102,15 +125,13 @@ def _is_matrix(name: str, tensor: Tensor) -> bool:
     """A scale of shape (channels, 1, 1) is none, but a layer with one output has one."""
     wide = sum(side > 1 for side in tensor.shape) > 1
     is_weight = name.rpartition(".")[2] == "weight" and tensor.dim() > 1 and tensor.shape[1] > 1
-    trained = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
-    return bool(trained and tensor.numel() and (wide or is_weight))
+    return bool(tensor.is_floating_point() and tensor.numel() and (wide or is_weight))
 
 
 def _rounded(
-    model: nn.Module, entry: Entry, entries: Mapping[str, Entry], tensors: Mapping[str, Tensor]
+    owner: nn.Module, entry: Entry, entries: Mapping[str, Entry], tensors: Mapping[str, Tensor]
 ) -> Rounded:
     path, dot, attribute = entry.names[0].rpartition(".")
-    owner = model.get_submodule(path)
     # Hugging Face's Conv1D is a dense layer that keeps its weight as (inputs, outputs).
     transposed = isinstance(owner, _TRANSPOSED) or type(owner).__name__ == "Conv1D"
     weight = _array(tensors[entry.names[0]])
@@ -131,7 +152,9 @@ def _bytes(tensor: Tensor) -> bytes:
     kept = tensor.detach().cpu()
     if isinstance(tensor, nn.Parameter) and tensor.is_floating_point():
         fraction, exponent = np.frexp(kept.double().numpy())
-        leading = np.ldexp(np.rint(fraction * 2**_SIGNIFICANT_BITS), exponent - _SIGNIFICANT_BITS)
+        # Large values keep the spacing of those near 1: an offset or a frequency needs its units.
+        spacing = np.minimum(exponent, 1) - _SIGNIFICANT_BITS
+        leading = np.ldexp(np.rint(np.ldexp(fraction, exponent - spacing)), spacing)
         kept = torch.as_tensor(leading).to(tensor.dtype)
     return kept.contiguous().view(-1).view(torch.uint8).numpy().tobytes()
 

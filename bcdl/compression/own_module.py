@@ -1,6 +1,5 @@
 """The user's own module as a subject. Its file holds the state dict, and no graph."""
 
-import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,14 +8,16 @@ import numpy as np
 import torch
 from torch import nn
 
-from bcdl.capture.state import state_of, tensors_of
+from bcdl.capture.state import holders, state_of, tensors_of
 from bcdl.codec import file
 from bcdl.codec.state import Entry, State
 from bcdl.compression.subject import Key, Runner, Slot, Subject
 from bcdl.graph.ops import Origin
 from bcdl.graph.weights import Weights
+from bcdl.methods.copying import copy_of
 
 _LINEAR = ("Linear", "Conv1d", "Conv2d", "Conv3d", "Conv1D")
+_TABLES = nn.Embedding | nn.EmbeddingBag
 _FEW_ROWS = 16  # a layer with no more outputs than this may well be one of several heads
 
 
@@ -53,15 +54,17 @@ class OwnModule(Subject):
         held, stand_ins = self.module.state_dict(keep_vars=True), {}
         for entry, tensor in tensors_of(self.state):
             tensor = tensor.to(device, torch.float32 if tensor.is_floating_point() else None)
-            for name in entry.names:
-                is_parameter = isinstance(held[name], nn.Parameter)
-                stand_ins[id(held[name])] = nn.Parameter(tensor, False) if is_parameter else tensor
-        # With these in its memo, deepcopy copies the module's structure and none of its weights.
-        module = copy.deepcopy(self.module, stand_ins).float().to(device)
+            if isinstance(held[entry.names[0]], nn.Parameter):
+                tensor = nn.Parameter(tensor, False)
+            stand_ins |= {id(held[name]): tensor for name in entry.names}
+        module = copy_of(self.module, stand_ins).float().to(device)
+        for table in module.modules():
+            if isinstance(table, _TABLES):
+                table.sparse = False  # tuning and calibration need dense gradients
+        owners = holders(module)
 
         def places(entry: Entry | None) -> list[tuple[nn.Module, str]]:
-            paths = (name.rpartition(".") for name in (entry.names if entry else ()))
-            return [*dict.fromkeys((module.get_submodule(path), name) for path, _, name in paths)]
+            return owners[id(stand_ins[id(held[entry.names[0]])])] if entry else []
 
         slots: dict[Key, Slot] = {}
         for key, (weight, bias, transposed, _) in self.state.layers.items():
@@ -95,11 +98,10 @@ class OwnModule(Subject):
 
     @cached_property
     def lookups(self) -> set[Key]:
+        held, owners = self.module.state_dict(keep_vars=True), holders(self.module)
         return {
             key
             for key, layer in self.state.layers.items()
             for name in layer.weight.names
-            if isinstance(
-                self.module.get_submodule(name.rpartition(".")[0]), nn.Embedding | nn.EmbeddingBag
-            )
+            if any(isinstance(owner, _TABLES) for owner, _ in owners[id(held[name])])
         }

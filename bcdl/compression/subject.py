@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bcdl.capture.calls import Inputs, floating_outputs, judged
+from bcdl.capture.calls import Inputs, floating_outputs, judged, map_tensors
 from bcdl.capture.module import ProgramModule
 from bcdl.codec import file
 from bcdl.data.examples import Source
@@ -38,17 +38,17 @@ class Slot(NamedTuple):
 
 class Runner:
     """A subject's own copy of its module, in evaluation mode. Its weights can be swapped for any
-    tensors, and gradients flow back to those."""
+    tensors, and gradients flow back to those. Inputs are copied, as a forward may change them."""
 
     def __init__(self, module: nn.Module, slots: dict[Key, Slot]) -> None:
         self.module, self.slots = module, slots
 
     def __call__(self, inputs: Inputs) -> Tensor:
         """The output that is judged."""
-        return judged(self.module, inputs)
+        return judged(self.module, map_tensors(torch.clone, inputs))
 
     def outputs(self, inputs: Inputs) -> list[Tensor]:
-        return floating_outputs(self.module, inputs)
+        return floating_outputs(self.module, map_tensors(torch.clone, inputs))
 
     def owners(self, key: Key) -> list[tuple[nn.Module, str]]:
         return self.slots[key].weight

@@ -52,12 +52,7 @@ def convert(
     """
     kind = method_named(method) if isinstance(method, str) else method
     require(isinstance(net, nn.Module), f"Pass a torch module, not a {type(net).__name__}.")
-    try:
-        model = copy_of(unwrap(net))
-    except (RuntimeError, TypeError) as error:
-        raise BcdlError(
-            f"This model cannot be copied: {error}. Remove that attribute while converting."
-        ) from error
+    model = copy_of(unwrap(net))
     require(not noisy_layers(model), "This model is already converted.")
     plain = {name: module for name, module in model.named_modules() if _convertible(module)}
     require(plain, "This model has no Linear, Conv1d or Conv2d layer to convert.")
