@@ -1,6 +1,7 @@
 """Calling any model: its inputs may be a tensor, a tuple, or a dict of keywords."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 import torch
@@ -44,12 +45,14 @@ def unpadded(tensor: Tensor, inputs: Inputs) -> Tensor:
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
-    """Those of a tensor, or of tuples, lists and mappings of any depth, in order."""
+    """Those of a tensor, or of tuples, lists, mappings and dataclasses of any depth, in order."""
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, Mapping | tuple | list):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(item)
+    elif _is_record(value):
+        yield from tensors_in([getattr(value, field.name) for field in fields(value)])
 
 
 def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
@@ -60,8 +63,15 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
         return {key: map_tensors(change, item) for key, item in value.items()}
     if isinstance(value, tuple | list):
         items = [map_tensors(change, item) for item in value]
-        return items if isinstance(value, list) else tuple(items)
+        return getattr(value, "_make", list if isinstance(value, list) else tuple)(items)
+    if _is_record(value):
+        held = {field.name: getattr(value, field.name) for field in fields(value) if field.init}
+        return replace(value, **map_tensors(change, held))
     return value
+
+
+def _is_record(value: Any) -> bool:
+    return is_dataclass(value) and not isinstance(value, type)
 
 
 def as_array(tensor: Tensor) -> Array:

@@ -51,7 +51,8 @@ class OwnModule(Subject):
 
     def runner(self, device: torch.device) -> Runner:
         """It holds what `load_into` would give the model."""
-        held, stand_ins = self.module.state_dict(keep_vars=True), {}
+        held = self.module.state_dict(keep_vars=True)
+        stand_ins: dict[int, torch.Tensor] = {}
         for entry, tensor in tensors_of(self.state):
             tensor = tensor.to(device, torch.float32 if tensor.is_floating_point() else None)
             if isinstance(held[entry.names[0]], nn.Parameter):

@@ -23,7 +23,7 @@ def as_inputs(given: Any) -> Inputs:
     """Arrays become tensors, and floats float32, in which a file computes."""
     if isinstance(given, Mapping):
         return {key: _nested(value) for key, value in given.items() if key != _TARGETS}
-    if isinstance(given, tuple | list) and any(hasattr(item, "shape") for item in given):
+    if isinstance(given, tuple | list) and any(map(_holds_array, given)):
         return tuple(map(_nested, given))
     return _tensor(given)
 
@@ -89,7 +89,7 @@ def _inputs_alone(name: str, batch: Any, example: Inputs) -> tuple[Any, None]:
     """A loader may bring its labels along."""
     if not isinstance(batch, tuple | list):
         return batch, None
-    if isinstance(example, tuple) and not isinstance(batch[0], tuple | list):
+    if isinstance(example, tuple) and _depth(batch) <= _depth(example):
         return batch[: len(example)], None
     pair = isinstance(example, Tensor) and hasattr(batch[0], "shape") and len(batch) <= 2
     return batch[0] if pair or not isinstance(example, Tensor) else batch, None
@@ -138,6 +138,15 @@ def _chunks(name: str, inputs: Inputs, targets: Tensor | None) -> Iterator[Any]:
             finite, f"{name} holds NaN or infinity. Fill such values in, or drop those examples."
         )
         yield chunk
+
+
+def _holds_array(value: Any) -> bool:
+    return hasattr(value, "shape") or next(tensors_in(value), None) is not None
+
+
+def _depth(value: Any) -> int:
+    """Of the tuples and lists around its first item."""
+    return 1 + _depth(value[0]) if isinstance(value, tuple | list) and value else 0
 
 
 def _nested(value: Any) -> Any:

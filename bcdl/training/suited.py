@@ -42,4 +42,5 @@ class OpenRecipe(Recipe):
         keys = {key: usual[key] if value == "auto" else value for key, value in vars(self).items()}
         if self.epochs == "auto" and self.warmup_epochs is None:  # the same share of the run
             keys["warmup_epochs"] = usual_warmup * keys["epochs"] / Recipe.epochs
-        return Recipe(**keys | {"class_weights": self.class_weights})
+        keys["class_weights"] = self.class_weights
+        return Recipe(**keys)

@@ -1,6 +1,8 @@
 """Models as people really write them. What is checked must be what `load_into` gives."""
 
 import threading
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -64,7 +66,7 @@ def test_the_check_measures_the_loaded_model(build):
     misses = small.load_into(build())(x.clone()) - y
     error = 100 * (misses.square().mean(0) / y.var(0, correction=0)).mean().item()
     assert error > 1
-    assert small.check.after == pytest.approx(error, rel=0.01)
+    assert small.check.file_error == pytest.approx(error, rel=0.01)
 
 
 def test_calibration_survives_a_forward_that_changes_its_input():
@@ -129,3 +131,24 @@ def test_predict_takes_any_tensor_and_says_what_is_built_in():
     torch.testing.assert_close(outputs, model(x.float(), None, 2.0), atol=1e-3, rtol=0)
     with pytest.raises(bcdl.BcdlError, match="built into the file"):
         small.predict(x, None, 5.0)
+
+
+class Pair(NamedTuple):
+    left: torch.Tensor
+    right: torch.Tensor
+
+
+@dataclass
+class Answer:
+    logits: torch.Tensor
+
+
+def test_named_tuples_and_dataclasses_keep_their_fields():
+    class Compares(Closure):
+        def forward(self, pair):
+            return Answer(self.net(pair.left - pair.right))
+
+    model, pairs = Compares(), [(Pair(*torch.randn(2, 32, 6)),) for _ in range(4)]
+    small = bcdl.compress(model, pairs[0], weights_only=True, calibration=pairs)
+    outputs = small.load_into(Compares())(*pairs[0]).logits
+    torch.testing.assert_close(outputs, model(*pairs[0]).logits, atol=0.1, rtol=0)

@@ -22,12 +22,12 @@ def _computed(x: Tensor, settings: list[int]) -> Tensor:
     return OpModule(ops.LogMel(*settings)).to(x)(x)
 
 
-torch.library.impl("bcdl::log_mel", "default", _computed)
-
-
-@torch.library.register_fake("bcdl::log_mel")
 def _empty(x: Tensor, settings: list[int]) -> Tensor:
     return x.new_empty(x.shape[0], *ops.LogMel(*settings).shape(tuple(x.shape[1:])))
+
+
+torch.library.impl("bcdl::log_mel", "default", _computed)
+torch.library.register_fake("bcdl::log_mel", _empty)
 
 
 @rule("log_mel")

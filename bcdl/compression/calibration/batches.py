@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from operator import itemgetter
 from random import Random
 
 import torch
@@ -37,7 +38,7 @@ def _split(batch: Inputs, tokens: int) -> Iterator[Inputs]:
     count, length = next(tensors_in(batch)).shape
     size = max(1, tokens // length)
     for start in range(0, count, size):
-        yield map_tensors(lambda x, start=start: x[start : start + size], batch)
+        yield map_tensors(itemgetter(slice(start, start + size)), batch)
 
 
 def _unpadded(example: Inputs) -> Inputs:

@@ -25,7 +25,8 @@ def refit(
     square = weight.new_zeros(groups, width, width)
     cross = weight.new_zeros(groups, width, len(weight) // groups)
     mean, shift = torch.zeros_like(square[:, :1]), torch.zeros_like(cross[:, :1])
-    least = sum(emphases[n].sum() for n in stops if n in emphases) / most_positions(width)
+    weighed = sum((emphases[n].sum() for n in stops if n in emphases), weight.new_zeros(()))
+    least = weighed / most_positions(width)
     shares, origin = [], None
     for batch, (ours, theirs) in stops.items():
         drift, emphasis = _drift(ours, theirs), emphases.get(batch)

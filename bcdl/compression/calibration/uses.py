@@ -14,7 +14,7 @@ Function = Callable[..., Any]
 
 _CONVOLUTION = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d)
-_TRANSPOSED = {  # these take the weight as (inputs, outputs)
+_TRANSPOSED: dict[Function, tuple[str, ...]] = {  # these take the weight as (inputs, outputs)
     **dict.fromkeys((torch.addmm, Tensor.addmm), ("bias", "input", "weight")),
     **dict.fromkeys((torch.matmul, Tensor.matmul, torch.mm, Tensor.mm), ("input", "weight")),
 }
