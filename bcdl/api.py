@@ -20,7 +20,7 @@ from bcdl.errors import BcdlError, require, suggest
 from bcdl.graph.program import Signature
 from bcdl.methods.convert import freeze
 from bcdl.model import CompressedModel
-from bcdl.tasks.task import Kind
+from bcdl.tasks import Kind
 
 _HELD_OUT, _HELD_OUT_OF_CALIBRATION = 1 / 5, 1 / 8
 _MOST_HELD_OUT = 20_000  # examples; every choice runs through them all

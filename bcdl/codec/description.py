@@ -14,7 +14,8 @@ from bcdl.errors import require
 from bcdl.graph import limits
 from bcdl.graph.ops import LogMel
 from bcdl.graph.program import Column, Program, Signature, Usual
-from bcdl.tasks.task import Kind, Task
+from bcdl.tasks import Kind
+from bcdl.tasks.task import Task
 
 _KINDS = get_args(Kind)
 _RANGE_BITS = 5  # the usual range is 16 to 32 units wide, and its mean is kept to half a unit

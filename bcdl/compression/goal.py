@@ -12,7 +12,8 @@ from bcdl.capture.calls import Inputs, call, judged
 from bcdl.compression.subject import Subject
 from bcdl.data.examples import Source
 from bcdl.errors import BcdlError, require
-from bcdl.tasks.task import IGNORED, Kind, Task
+from bcdl.tasks import Kind
+from bcdl.tasks.task import IGNORED, Task
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # (outputs, targets) -> the mean over the batch
 Metric = Literal["error", "balanced_error"] | Callable[[Tensor, Tensor], float]

@@ -16,7 +16,7 @@ from bcdl.errors import require
 from bcdl.graph.limits import MAX_CHANNELS
 from bcdl.graph.ops.audio import FRAMES, LogMel
 from bcdl.graph.program import Signature
-from bcdl.tasks.task import Kind
+from bcdl.tasks import Kind
 
 _RATES = range(1000, 192_001)
 _HIGHEST_DEFAULT_RATE = 16_000  # speech has little above 8 kHz

@@ -18,7 +18,7 @@ from bcdl.data.table import MAX_CELLS, MAX_COLUMNS, Table, read_table
 from bcdl.data.wording import listed
 from bcdl.errors import BcdlError, require
 from bcdl.graph.program import Signature
-from bcdl.tasks.task import Kind
+from bcdl.tasks import Kind
 
 Names = str | float | Sequence[str | float] | None  # a name such as 7 arrives as a number
 

@@ -12,7 +12,7 @@ from bcdl.data.images import deep_range, find_images, measure, read_image
 from bcdl.data.labelled_files import LabelledFiles
 from bcdl.errors import require
 from bcdl.graph.program import Signature
-from bcdl.tasks.task import Kind
+from bcdl.tasks import Kind
 
 # Of the 256 levels of a byte, 16-bit images must span the first number, and should the second.
 _LEAST_LEVELS, _FEW_LEVELS = 12, 64

@@ -14,7 +14,7 @@ from bcdl.data.labels import Targets, read_targets
 from bcdl.data.splits import Arrays
 from bcdl.errors import BcdlError, require
 from bcdl.graph.program import Signature
-from bcdl.tasks.task import Kind
+from bcdl.tasks import Kind
 
 
 @dataclass(frozen=True)

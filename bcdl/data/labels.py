@@ -7,7 +7,8 @@ import numpy as np
 
 from bcdl.data.wording import listed
 from bcdl.errors import BcdlError, require
-from bcdl.tasks.task import Kind, Task
+from bcdl.tasks import Kind
+from bcdl.tasks.task import Task
 
 Labels = Mapping[str, np.ndarray]  # for each split, numbers or text of shape (examples, columns)
 Place = Callable[[str, int], str]  # where the user finds a row of a split

@@ -14,7 +14,7 @@ from bcdl.data.labels import read_targets
 from bcdl.data.splits import assemble, divide
 from bcdl.errors import BcdlError, require, suggest
 from bcdl.graph.program import Layout, Signature
-from bcdl.tasks.task import Kind
+from bcdl.tasks import Kind
 
 _LAYOUTS: dict[str, Layout] = {
     "grey": "grey",

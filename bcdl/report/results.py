@@ -13,8 +13,8 @@ import numpy as np
 
 from bcdl.report.jobs import Json, Stage, origin
 from bcdl.runs.records import CompressRecord, EvalRecord, Measured, TrainRecord
+from bcdl.tasks import Kind
 from bcdl.tasks.scores import Metrics
-from bcdl.tasks.task import Kind
 
 CHOICES = ("model", "net", "data", "experiment")
 _TRAINING = ("model", "net", "data", "train", "init")

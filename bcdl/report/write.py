@@ -19,7 +19,7 @@ from bcdl.report.jobs import DAMAGE, Absent, Json, read_jobs, relative
 from bcdl.report.results import Group, group, join
 from bcdl.report.spreadsheet import as_csv
 from bcdl.storage import write_atomically
-from bcdl.tasks.task import Kind
+from bcdl.tasks import Kind
 
 
 def write_report(runs: Path, out: Path) -> list[Path]:

@@ -17,7 +17,7 @@ from bcdl.runs.job import Job
 from bcdl.runs.memory import enough_memory
 from bcdl.runs.records import TrainRecord
 from bcdl.runs.schema import Config, Group
-from bcdl.tasks.task import Kind
+from bcdl.tasks import Kind
 
 _OTHER_DATA = (
     "Choose the data it was made for, as in data=npz data.path=FILE. "

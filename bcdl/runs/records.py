@@ -16,9 +16,10 @@ from bcdl.runs.request import Line
 from bcdl.runs.schema import VERSION
 from bcdl.runs.terminal import shown
 from bcdl.storage import write_atomically
+from bcdl.tasks import Kind
 from bcdl.tasks.check import Check
 from bcdl.tasks.scores import Metrics, Scores
-from bcdl.tasks.task import Kind, Task
+from bcdl.tasks.task import Task
 
 _TaskMetrics = Annotated[  # written without the entries of other tasks
     Metrics, PlainSerializer(lambda m: {k: v for k, v in asdict(m).items() if v is not None})

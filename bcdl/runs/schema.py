@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from bcdl.compression.settings import Settings
 from bcdl.errors import require
-from bcdl.tasks.task import Kind
+from bcdl.tasks import Kind
 from bcdl.training.suited import OpenRecipe
 
 _PACKAGE = Path(__file__).resolve().parents[1]

@@ -5,9 +5,12 @@ import shlex
 import subprocess
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from bcdl.errors import printable
-from bcdl.tasks.scores import Metrics
+
+if TYPE_CHECKING:  # it brings numpy, and `bcdl --help` must be quick
+    from bcdl.tasks.scores import Metrics
 
 _MOST_PARTS = 20
 
@@ -57,7 +60,7 @@ def printable_lines(message: object) -> str:
     return "\n".join(map(printable, str(message).split("\n")))
 
 
-def print_parts(columns: Mapping[str, Metrics]) -> None:
+def print_parts(columns: Mapping[str, "Metrics"]) -> None:
     """Each class's recall, or each output's RMSE and R², unless there are too many to read."""
     figures = {
         f"{title} {name}": {part: form.format(value) for part, value in values.items()}

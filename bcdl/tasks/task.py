@@ -1,13 +1,13 @@
 """What a model predicts, and how its outputs become answers."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-# The file stores a position in this list: append only.
-Kind = Literal["classification", "binary", "multilabel", "regression"]
+from bcdl.tasks import Kind
+
 Outputs = TypeVar("Outputs", bound=Any)  # a numpy array or a torch tensor, with the batch first
 
 IGNORED = -100  # a class target that counts for nothing, as in torch's losses

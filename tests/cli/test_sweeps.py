@@ -7,7 +7,7 @@ import pytest
 from command_line import call, read, refuse, save_data, succeed, tiny
 
 from bcdl.cli import sweep
-from bcdl.runs import build, train
+from bcdl.runs import datasets, train
 
 
 @pytest.fixture
@@ -73,11 +73,11 @@ def test_paths_sweep(keys):
 def test_data_is_fetched_once_before_any_job(keys, monkeypatch):
     fetched = []
 
-    def load_dataset(group):
-        fetched.append(group["_target_"].rpartition(".")[2])
+    def load_dataset(config):
+        fetched.append(config.data["_target_"].rpartition(".")[2])
         assert not Path("s/0").exists()
 
-    monkeypatch.setattr(build, "load_dataset", load_dataset)
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     monkeypatch.setattr(sweep, "execute", lambda job: 0.0)
     call("train", "-m", "data=kmnist", "seed=0,1", "out=s")
     assert fetched == ["kmnist"]
