@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from bcdl.capture.calls import Inputs
 from bcdl.compression.calibration.probes import Probes
-from bcdl.compression.calibration.sketch import Curvature, Sketch, typical
+from bcdl.compression.calibration.sketch import TINY, Curvature, Sketch, typical
 from bcdl.compression.calibration.uses import Function, Recogniser, Use, held
 from bcdl.compression.subject import Key, Runner
 from bcdl.errors import BcdlError
@@ -28,13 +28,14 @@ MAX_COLUMNS = 8192  # C then takes 256 MB, and some seconds to factorise
 _LEAST_PROBES, _LEAST_PROBED_ROWS, _MOST_REPEATS = 4, 256, 16
 _SKETCHED_POSITIONS = 1024  # of each batch
 _RANK = 256  # the directions that are kept of R and C; the rest is taken as diagonal
-# A position counts by this power of its gradient's square. With the square itself, the few
-# examples that the model is unsure of would decide everything.
-_EMPHASIS = 0.25
+# A position counts by these powers of its gradient's square, in C and in R. With the square itself,
+# the few examples that the model is unsure of would decide everything.
+_EMPHASIS, _TEMPER = 0.25, 0.5
 # A few inputs are not the whole truth. Each of these guards against one way to overfit them:
 _UNSHARED = 0.1  # of a row's curvature is added as its own, which no other row can make up for
 _IDLE = 0.02  # of the typical row's curvature goes to every row, active or not
-_UNSEEN = 0.2  # of a rare token's curvature is the least that an unseen token gets
+_UNSEEN = 0.05  # of a rare token's curvature is the least that an unseen token gets,
+_UNSEEN_TOGETHER = 1000  # and together they count as this many, so a table of positions stays whole
 _RIDGE = 1.0  # times columns / positions is the share of C's typical diagonal that is added to it
 _SKETCH_RIDGE = 0.05  # that share, where C is known only from its sketch
 
@@ -80,35 +81,39 @@ class _Tally:
         self.columns = Sketch(self.width, _RANK, device)
         self.looked_up, self.visits, self.unseen = torch.zeros(3, count, device=device)
         self.bias = torch.zeros((), device=device)
+        self.total, self.tempered = torch.zeros(2, device=device)  # R's trace, and the sketch's
         self.strengths: dict[int, Tensor] = {}
         self.calls, self.refittable, self.groups = 0, not is_table, 1
 
     def add(self, batch: int, use: Use, gradient: Tensor) -> None:
         gradient = use.by_position(gradient)
         strength = torch.linalg.vector_norm(gradient, dim=1).square()
-        least = strength.sum() / _SKETCHED_POSITIONS
-        chosen, share = sample(strength, least, self.generator)
-        gradient = gradient[chosen].mul_((share / strength[chosen]).sqrt()[:, None])
         self.calls += 1
         self.refittable &= self.calls == 1 and not use.is_lookup
+        if not strength.any():
+            return
+        tempered = strength**_TEMPER
+        chosen, share = sample(tempered, tempered.sum() / _SKETCHED_POSITIONS, self.generator)
+        gradient = gradient[chosen].mul_((share / strength[chosen]).sqrt()[:, None])
         if use.is_lookup:
             tokens = use.arguments["input"].flatten()
             self.looked_up.index_add_(0, tokens, strength)
             self.visits.index_add_(0, tokens, (strength > 0).float())
-            self.columns.add(gradient)
+            self.columns.add(gradient * (strength.sum() / tempered.sum()).sqrt())
             return
         if self.refittable:
             self.strengths[batch] = self.strengths.get(batch, 0) + strength
         emphasis = strength**_EMPHASIS
         chosen, share = sample(emphasis, emphasis.sum() / _SKETCHED_POSITIONS, self.generator)
-        if len(chosen):
-            x, self.groups = use.inputs(chosen) * (share / share.sum()).sqrt()[:, None], use.groups
-            power = x.square().sum((1, 2)).repeat_interleave(gradient.shape[1] // use.groups)
-            self.rows.add(gradient.mul_(power.sqrt()))
-            self.columns.add(x.flatten(0, 1) * strength.sum().sqrt())
+        x, self.groups = use.inputs(chosen) * (share / share.sum()).sqrt()[:, None], use.groups
+        power = x.square().sum((1, 2)).repeat_interleave(gradient.shape[1] // use.groups)
+        self.rows.add(gradient.mul_(power.sqrt()))
+        self.columns.add(x.flatten(0, 1) * strength.sum().sqrt())
+        self.total += power.mean() * strength.sum()
+        self.tempered += power.mean() * tempered.sum()
 
     def effect(self, probed: int) -> Effect:
-        rows = self.rows.curvature()
+        rows = self.rows.curvature().scaled(self.total / self.tempered.clamp(min=TINY))
         if self.groups > 1:  # rows of different groups cannot make up for one another
             rows = Curvature.of_diagonal(rows.diagonal)
         rows = rows.plus(self.unseen + self._tokens()).scaled(1 / probed)
@@ -131,7 +136,8 @@ class _Tally:
             return self.looked_up
         counts = self.visits / self.visits[seen].min()
         rare = self.looked_up[counts == 1]
-        share = min(1, max(_UNSEEN, len(rare) / max(1, int((~seen).sum()))))
+        together = max(len(rare), _UNSEEN_TOGETHER)
+        share = min(1, max(_UNSEEN, together / max(1, int((~seen).sum()))))
         smoothed = (counts * self.looked_up + rare.mean()) / (counts + 1)
         return smoothed.where(seen, share * rare.mean())
 
