@@ -113,8 +113,9 @@ def write(benchmark: Benchmark, file: Path, record: Record) -> None:
     if record["arm"] == "bcdl":
         options["calibration"] = benchmark.calibration
     with measured(record, "write"):
-        bcdl.compress(benchmark.model, benchmark.calibration[0], **options).save(file)
-    record["bytes"] = file.stat().st_size
+        small = bcdl.compress(benchmark.model, benchmark.calibration[0], **options)
+        small.save(file)
+    record |= {"bytes": file.stat().st_size, "check": str(small.check)}
 
 
 def load(benchmark: Benchmark, file: Path, record: Record) -> Any:

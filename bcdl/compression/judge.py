@@ -59,7 +59,7 @@ class Judge:
             goal.metric != "balanced_error" or task.kind != "regression",
             "metric=balanced_error averages over classes, and this task has none. Leave it out.",
         )
-        chosen = None if train is None else witnesses(train, val, task.has_classes)
+        chosen = train and witnesses(train, val, task.has_classes, self._answers_an_example(task))
         self.witnesses = None if chosen is None else Reference(model, chosen)
         if train is not None and self.labelled and (labels := train.labels) is not None:
             outputs = self.val(val.in_order()[0][:1])[0]
@@ -67,6 +67,14 @@ class Judge:
                 check_targets(task, outputs.expand(len(labels), *outputs.shape[1:]), labels)
         self.baseline = self._quality(None)
         self._known: WeakKeyDictionary[Subject, Quality] = WeakKeyDictionary()
+
+    def _answers_an_example(self, task: Task) -> float:
+        """Tokens count, but not the pixels of an image, which are too much alike."""
+        if not task.last_axis:
+            return 1
+        positions = self.val.examples.in_order()[0]
+        inputs = self.val.examples.batch(positions)[0]
+        return len(task.rows(unpadded(self.val(positions)[0], inputs))) / len(positions)
 
     @property
     def labelled(self) -> bool:
