@@ -9,7 +9,7 @@ from bcdl.compression.calibration import lockstep
 from bcdl.compression.calibration.batches import regrouped
 from bcdl.compression.calibration.effects import measure
 from bcdl.compression.calibration.feedback import round_columns, stages
-from bcdl.compression.calibration.layer import Layer
+from bcdl.compression.calibration.layer import Layer, cholesky
 from bcdl.compression.calibration.probes import Probes
 from bcdl.compression.calibration.refit import refit
 from bcdl.compression.calibration.sketch import Curvature, Sketch
@@ -159,6 +159,16 @@ def test_each_column_is_rounded_from_its_optimum_given_those_before():
         best = target[:, :, j] + torch.linalg.solve(curvature[:, free, free], pull)[:, j]
         expected[:, :, j] = nn.functional.softshrink(best, 0.1).round().clamp(-5, 5)
     assert torch.equal(found, expected)
+
+
+@pytest.mark.parametrize("prior", [0, 1, 1e20, 1e30])
+def test_the_cholesky_factor_is_right_and_holds_nothing_subnormal(prior):
+    x = torch.randn(80, 20, dtype=torch.float64) * torch.logspace(-22, 0, 20)
+    matrix = (x.T @ x + (1e-12 + prior) * torch.eye(20))[None]
+    lower, roots = cholesky(matrix.float()), matrix[0].diagonal().sqrt()[:, None]
+    exact = torch.linalg.cholesky(matrix)
+    torch.testing.assert_close(lower / roots, exact / roots, atol=1e-5, rtol=0)
+    assert lower[lower != 0].abs().min() > torch.finfo().tiny
 
 
 def test_a_wide_beam_finds_the_best_rounding():

@@ -93,6 +93,10 @@ def test_the_plain_method_keeps_the_validation_error(tuned, model, data):
     )
 
 
+def test_without_tuning_a_posterior_gets_the_papers_method_alone(compress):
+    assert list(compress(tune=PLAIN).candidates) == ["plain"]
+
+
 def test_the_step_follows_the_posterior(compress, model):
     outcome = compress(step=0.5, threshold=100, tune=PLAIN)
     variance = model[4].posterior().variance.detach().double()

@@ -9,6 +9,9 @@ from safetensors.torch import load_file
 from torch import nn
 
 import bcdl
+from bcdl.compression.goal import Goal
+from bcdl.compression.judge import Judge
+from bcdl.data.given import spooled
 
 pytestmark = pytest.mark.filterwarnings("ignore:Unchecked")
 
@@ -147,6 +150,15 @@ def test_texts_of_different_lengths_meet_a_budget(labelled):
     assert (informed.check.labelled, blind.check.verdict) == (labelled, "unchecked")
     gaps = [gap(model, small.load_into(Text()), unseen) for small in (blind, informed)]
     assert gaps[1] < 0.8 * gaps[0]
+
+
+@pytest.mark.parametrize(("length", "thin"), [(3, True), (200, False)])
+def test_each_token_of_a_held_out_text_counts_as_an_answer(length, thin):
+    batches = [texts(16, length)]
+    examples = spooled("data", batches, batches[0], 50, labelled=False, any_shape=True)
+    train, val = examples.hold_out(1 / 4)
+    judge = Judge(Text().eval(), bcdl.Task(last_axis=True), Goal(), val, train)
+    assert (judge.witnesses is not None) == thin
 
 
 def test_export_and_inspect(tmp_path, monkeypatch):

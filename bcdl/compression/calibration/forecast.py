@@ -22,7 +22,9 @@ _BYTES_A_NAT = 1 / (8 * log(2))
 _BLIND_BYTES, _ROW_BYTES = 0.5, 0.5  # of a weight with no known effect; of a step or a bias
 _PRIOR_SHARE = 0.02  # the forecast's own scale counts like this share of the budget
 _MOST_SWING = 8.0  # a layer's price stays within this factor of the price so far
+# A layer that takes this share of the bytes left is rounded again, if its price was not near,
 _LARGE_SHARE, _NEAR, _RETRIES = 0.25, 1.2, 2
+_SLIGHT_SHARE = 0.005  # unless it is no more than this share of the whole
 
 
 class Forecast:
@@ -89,7 +91,8 @@ class Steering:
             size, foreseen = estimate(weights), float(np.interp(log_price, _LOG_PRICES, own))
             mended = own * size / foreseen
             better = self._log_price(mended + others)
-            large = size > _LARGE_SHARE * (self.budget - self.spent)
+            left = self.budget - self.spent
+            large = size > max(_LARGE_SHARE * left, _SLIGHT_SHARE * self.budget)
             if not retries or not large or abs(better - log_price) < log(_NEAR):
                 break
             log_price = better

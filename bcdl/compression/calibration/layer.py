@@ -3,9 +3,13 @@
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from bcdl.compression.calibration.sketch import TINY, Curvature, typical
+
+_LIFT = 2.0**50  # its square is near the top of float32's range
+_UNCORRELATED = 1e-9  # a smaller correlation is lost in float32
 
 
 @dataclass(frozen=True)
@@ -49,3 +53,11 @@ def damp(columns: Tensor, doubt: float, density: float) -> Tensor:
     columns *= density
     columns.diagonal(0, 1, 2).copy_(diagonal + doubt * typical(diagonal) + rounding_errors)
     return columns
+
+
+def cholesky(columns: Tensor) -> Tensor:
+    """The lower factor. Nearly dead inputs have such small covariances that their products would
+    be subnormal, which is many times slower on a CPU. So they are dropped, or scaled up."""
+    scale = _LIFT * columns.diagonal(0, 1, 2).rsqrt()[:, :, None]
+    lifted = F.hardshrink((columns * scale).mul_(scale.mT), _UNCORRELATED * _LIFT**2)
+    return torch.linalg.cholesky(lifted).div_(scale)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from bcdl.compression.calibration.effects import doubt, most_positions, sample
-from bcdl.compression.calibration.layer import Layer, damp
+from bcdl.compression.calibration.layer import Layer, cholesky, damp
 from bcdl.compression.calibration.lockstep import Stop, Stops
 
 
@@ -57,7 +57,7 @@ def refit(
     power = square.diagonal(0, 1, 2).sum(1) + mean.square().sum((1, 2))
     power = power.clamp(min=torch.finfo().tiny)[:, None, None]
     columns = damp(square.div_(power), doubt(torch.cat(shares), width), layer.density)
-    change = torch.cholesky_solve(cross / power, torch.linalg.cholesky(columns))
+    change = torch.cholesky_solve(cross / power, cholesky(columns))
     change = change.mT.flatten(0, 1) if layer.kept is None else change.mT.flatten(0, 1) * layer.kept
     layer = replace(layer, bias=layer.bias + shift.flatten()[: len(layer.bias)], mean=mean[:, 0])
     changed = weight + change

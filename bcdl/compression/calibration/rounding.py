@@ -18,7 +18,7 @@ from torch import Tensor
 
 from bcdl.capture.calls import as_array
 from bcdl.compression.calibration.feedback import round_columns, stages
-from bcdl.compression.calibration.layer import Layer
+from bcdl.compression.calibration.layer import Layer, cholesky
 from bcdl.compression.calibration.sketch import TINY, typical
 from bcdl.graph.steps import snap
 
@@ -72,7 +72,7 @@ class _Posterior(NamedTuple):
     def of(cls, columns: Tensor, prices: Tensor, strength: Tensor) -> "_Posterior":
         prior, precision = prices / strength.clamp(min=TINY), columns.clone()
         precision.diagonal(0, 1, 2).add_(prior.clamp_(max=1 / TINY))
-        return cls(strength, prior, torch.linalg.cholesky(precision))
+        return cls(strength, prior, cholesky(precision))
 
     def suits(self, strength: Tensor) -> bool:
         return bool(((strength / self.strength).log2().abs() < 1).all())
