@@ -22,6 +22,7 @@ from bcdl.graph.weights import Array
 # Shorter content is padded, so that a few forged bytes cannot ask for a huge matrix.
 _MAX_WEIGHTS_PER_BYTE = 512
 _FIXED_BYTES = 4.6  # the state that ANS starts from, and on average half a byte at its end
+_CACHED_WEIGHTS = 1 << 16  # are put in order at a time, so that they stay in the cache
 _CENTRES = 2 * MAX_MAGNITUDE + 1
 _COEFFICIENTS = np.array([(k + 1) // 2 if k % 2 else -k // 2 for k in range(ALPHABET)], np.int32)
 
@@ -114,7 +115,12 @@ def _read_matrix(reader: Reader, height: int, width: int) -> Array:
         for target in targets:
             target[:] = values[: target.size].reshape(target.shape)
             values = values[target.size :]
-    return ordered.take(_places(columns), axis=1).take(_places(rows), axis=0)
+    matrix = np.empty((height, width), np.int32)
+    down, across, step = _places(rows), _places(columns), 1 + _CACHED_WEIGHTS // width
+    for start in range(0, height, step):
+        part = slice(start, start + step)
+        matrix[part] = ordered.take(down[part], axis=0).take(across, axis=1, mode="wrap")
+    return matrix
 
 
 def _read_classes(reader: Reader, lines: int) -> Classes:
@@ -126,12 +132,13 @@ def _read_classes(reader: Reader, lines: int) -> Classes:
 
 def _read_values(reader: Reader, count: int, centre: int) -> Array:
     values = reader.run(count, FIRST)
-    if _largest(values) > EXACT:
+    if centre or _largest(values) > EXACT:
+        values = values.astype(np.int32)
         wide = np.flatnonzero(np.abs(values) > EXACT)
         first = values[wide]
         values[wide] += np.sign(first) * reader.numbers(SPAN[tokens_of(first)])
-    values += centre
-    within("a weight", _largest(values), MAX_MAGNITUDE)
+        values += centre
+        within("a weight", _largest(values), MAX_MAGNITUDE)
     return values
 
 

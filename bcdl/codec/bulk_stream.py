@@ -4,6 +4,7 @@ A histogram is stored as the square roots of its counts, which is about as preci
 is worth knowing. docs/format-bulk.md gives the arithmetic.
 """
 
+from functools import cache, lru_cache
 from math import isqrt
 from typing import Any
 
@@ -17,35 +18,40 @@ _TOTAL = 1 << 24  # the precision of constriction's models
 _START = [0, 1]  # the words of the state 2^32, which a reader that runs out of words never ends on
 
 
+@cache
 def _constriction() -> Any:
     import constriction  # here, so that files without bulk weights open with numpy alone
 
     return constriction.stream
 
 
+@lru_cache(1 << 12)
+def _uniform(size: int) -> Any:
+    return _constriction().model.Uniform(size)
+
+
 class Writer:
     """Takes everything in reading order. ANS is a stack, so `finish` codes it backwards."""
 
     def __init__(self) -> None:
-        self._models = _constriction().model
         self._steps: list[tuple[Array, Any, tuple[Array, ...]]] = []
 
     def number(self, size: int, value: int) -> None:
         """One of `size` equally likely numbers."""
         if size > 1:
-            self._steps.append((np.array([value]), self._models.Uniform(size), ()))
+            self._steps.append((np.array([value]), _uniform(size), ()))
 
     def numbers(self, sizes: Array, values: Array) -> None:
-        self._steps.append((values, self._models.Uniform(), (sizes,)))
+        self._steps.append((values, _constriction().model.Uniform(), (sizes,)))
 
     def run(self, symbols: Array) -> None:
         counts = np.bincount(symbols, minlength=ALPHABET)
         mirrored = bool(_bits_each_way(counts[None]).argmin())
-        roots = _roots(np.trim_zeros(_mirror(counts) if mirrored else counts, "b"))
+        roots = _roots(np.trim_zeros(_mirror(counts) if mirrored else counts, "b")).tolist()
         self.number(2, mirrored)
         self.number(ALPHABET // 2 + 1 if mirrored else ALPHABET, len(roots) - 1)
         left = len(symbols)
-        for root in roots.tolist():
+        for root in roots:
             self.number(isqrt(left) + 1, root)
             left -= root * root
         used, model = _model(roots, mirrored)
@@ -65,14 +71,13 @@ class Reader:
     def __init__(self, content: bytes) -> None:
         """`content` must not end on a zero byte."""
         words = np.frombuffer(content + bytes(-len(content) % 4), "<u4").astype(np.uint32)
-        self._models = _constriction().model
         self._coder = _constriction().stack.AnsCoder(words)
 
     def number(self, size: int) -> int:
-        return self._decode(self._models.Uniform(size)) if size > 1 else 0
+        return self._coder.decode(_uniform(size)) if size > 1 else 0
 
     def numbers(self, sizes: Array) -> Array:
-        return self._decode(self._models.Uniform(), sizes)
+        return self._coder.decode(_constriction().model.Uniform(), sizes)
 
     def run(self, count: int, meanings: Array) -> Array:
         """`count` symbols, each replaced by its entry in `meanings`."""
@@ -81,19 +86,17 @@ class Reader:
         for _ in range(self.number(ALPHABET // 2 + 1 if mirrored else ALPHABET) + 1):
             roots.append(self.number(isqrt(left) + 1))
             left -= roots[-1] ** 2
+        require(self._coder.num_words() >= len(_START), "the bulk bytes end early")
         require(roots[-1], "a histogram ends on an unused symbol")
-        used, model = _model(np.array(roots), mirrored)
+        used, model = _model(roots, mirrored)
         if not model:
             return meanings[used].repeat(count)
-        return meanings[used].take(self._decode(model, count))
+        ranks = self._coder.decode(model, count)
+        return meanings.take(used).take(ranks, mode="wrap")  # that mode is the fastest
 
     def finish(self) -> None:
-        require(self._coder.get_compressed().tolist() == _START, "bulk bytes are left over")
-
-    def _decode(self, *what: Any) -> Any:
-        decoded = self._coder.decode(*what)
         require(self._coder.num_words() >= len(_START), "the bulk bytes end early")
-        return decoded
+        require(self._coder.get_compressed().tolist() == _START, "bulk bytes are left over")
 
 
 def bits(counts: Array, stride: int = 1) -> float:
@@ -129,17 +132,18 @@ def _mirror(counts: Array) -> Array:
     return np.concatenate([counts[..., :1], counts[..., 1::2] + counts[..., 2::2]], axis=-1)
 
 
-def _model(roots: Array, mirrored: bool) -> tuple[Array, Any]:
-    """The symbols that can occur, and their model, unless there is only one."""
-    weights = roots * (roots + 1)  # the middle of the counts that have this root
+def _model(roots: list[int], mirrored: bool) -> tuple[list[int], Any]:
+    """The symbols that can occur, and their model, unless there is only one. A large file has
+    thousands of these short lists, for which numpy is slower."""
+    weights = [root * (root + 1) for root in roots]  # the middle of the counts with this root
     if mirrored:
-        weights = np.concatenate([2 * weights[:1], weights[1:].repeat(2)])
-    used = np.flatnonzero(weights)
+        weights = [2 * weights[0], *(weight for weight in weights[1:] for _ in "+-")]
+    used = [symbol for symbol, weight in enumerate(weights) if weight]
     if len(used) == 1:
         return used, None
     # constriction gives each symbol one slot, and scales its argument to fill the free ones.
     # Whole numbers that already fill them are scaled by exactly 1, so nothing is rounded.
-    free = _TOTAL - len(used)
-    shares = weights[used] * free // weights.sum()
-    shares[0] += free - shares.sum()
-    return used, _constriction().model.Categorical(shares.astype(np.float64), perfect=False)
+    free, total = _TOTAL - len(used), sum(weights)
+    shares = [weights[symbol] * free // total for symbol in used]
+    shares[0] += free - sum(shares)
+    return used, _constriction().model.Categorical(np.array(shares, np.float64), perfect=False)
