@@ -8,7 +8,7 @@
     pretrained.py report results.json --figure sizes.svg
 
 A setting is an arm, and keywords for `bcdl.compress` or NNCodec's `compress`, as ARM:KEY=JSON,...
-NNCodec's arm also takes embedding_qp, a qp of their own for embedding tables.
+bcdl's arm also takes epochs of tuning, and NNCodec's an embedding_qp for embedding tables.
 Writing and loading each run in a process of their own. The quality is the decoded file's.
 """
 

@@ -112,6 +112,8 @@ def write(benchmark: Benchmark, file: Path, record: Record) -> None:
     options = {"weights_only": benchmark.weights_only} | record["options"]
     if record["arm"] == "bcdl":
         options["calibration"] = benchmark.calibration
+    if "epochs" in options:
+        options["tune"] = bcdl.Tuning(epochs=options.pop("epochs"), batch_size=BATCH)
     with measured(record, "write"):
         small = bcdl.compress(benchmark.model, benchmark.calibration[0], **options)
         small.save(file)

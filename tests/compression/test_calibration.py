@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+import bcdl
 from bcdl.capture.lower import lower
 from bcdl.codec import file
 from bcdl.compression.calibration import Calibration
@@ -182,6 +183,13 @@ def test_what_calibration_never_reached_survives():
     found = Calibration(OwnModule.of(odd), smooth(8, 16, 12), None, CPU).rounded(1.0)
     never = torch.from_numpy(found.weights["never.weight"].real)
     assert (never - odd.never.weight).norm() < 0.1 * never.norm()
+
+
+@pytest.mark.parametrize(("outputs", "least", "most"), [(8, 0.02, 0.1), (200, 0.2, 0.5)])
+def test_by_default_an_embedding_may_change_more_than_a_few_quantities(outputs, least, most):
+    x = smooth(400, 24)
+    small = bcdl.compress(mlp(24, outputs), x[:2], calibration=x)
+    assert least < small.check.file_error <= most  # percent of the variance
 
 
 def test_each_output_is_kept_in_proportion_to_its_spread():

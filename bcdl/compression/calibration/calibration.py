@@ -31,6 +31,8 @@ _USUAL_DIVERGENCE = 0.01  # nats: 1% of perplexity, or a few tenths of a point o
 # But at most this share of what the outputs say about the inputs, or a model that is seldom sure,
 # or seldom says yes, could be replaced by a constant.
 _USUAL_SHARE = 0.02
+# An embedding or a row of logits is used as a whole, so the errors of its entries partly cancel.
+_WIDE, _WIDE_DIVERGENCE = 128, 0.05  # entries, and nats for each
 _RESOLVED = 1e-6  # nats; a smaller divergence is lost in float32
 _PRUNED = 0.2  # a layer with this share of exact zeros keeps them
 _LARGE = 2_000_000  # weights; a pass then takes long, so searches settle for less
@@ -66,9 +68,9 @@ class Calibration(Generic[S]):
         for key, effect in self._effects.items():
             self._forecast.add(key, self._layer(key), effect)
         # What is allowed when there is no budget.
-        self.usual_divergence = min(
-            _USUAL_DIVERGENCE, max(_USUAL_SHARE * probes.information, _RESOLVED)
-        )
+        wide = torch.as_tensor(probes.losses[0].variances).numel() >= _WIDE
+        usual = _WIDE_DIVERGENCE if wide else _USUAL_DIVERGENCE
+        self.usual_divergence = min(usual, max(_USUAL_SHARE * probes.information, _RESOLVED))
 
     def price(self, divergence: float) -> float:
         """The price that is foreseen to give this divergence. It costs no pass."""
