@@ -174,13 +174,18 @@ def test_export_and_inspect(tmp_path, monkeypatch):
     assert f"{small.nbytes:,} bytes" in lines[0]
 
 
-def test_a_hugging_face_model_generates():
+@pytest.mark.parametrize("calibrated", [False, True])
+def test_a_hugging_face_model_generates(calibrated):
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(
         vocab_size=60, n_positions=16, n_embd=16, n_layer=1, n_head=2, initializer_range=0.3
     )
+    config.use_cache = False  # it then makes its mask under torch.vmap
+    given = [{"input_ids": torch.randint(60, (32, 10))}] if calibrated else None
     model, prompt = transformers.GPT2LMHeadModel(config).eval(), torch.randint(60, (2, 4))
-    small = bcdl.compress(model, {"input_ids": prompt}, weights_only=True, bits=16)
+    small = bcdl.compress(
+        model, {"input_ids": prompt}, weights_only=True, calibration=given, bits=16
+    )
     fresh = small.load_into(transformers.GPT2LMHeadModel(config).eval())
     options = {"max_new_tokens": 6, "do_sample": False, "pad_token_id": 0}
     assert torch.equal(fresh.generate(prompt, **options), model.generate(prompt, **options))

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from bcdl.capture.calls import Inputs
-from bcdl.compression.calibration.uses import Function, Recogniser, Use
+from bcdl.compression.calibration.uses import Function, Recogniser, Use, address
 from bcdl.compression.subject import Key, Runner
 
 _MOST_BYTES = 3 << 29  # of activations. Batches past this are dropped as the pass goes
@@ -65,11 +65,7 @@ class _Stream(TorchFunctionMode):
         if function not in _UNCHANGING and function.__name__ != "__get__":
             self._wait()
         output = function(*args, **kwargs)
-        if (
-            isinstance(output, Tensor)
-            and output.layout == torch.strided
-            and not self.recognise.is_weight(output)
-        ):
+        if isinstance(output, Tensor) and address(output) and not self.recognise.is_weight(output):
             self._made[id(output)] = output
         use = self.recognise(function, args, kwargs)
         if use and use.key in self.pending:
@@ -105,7 +101,7 @@ class _Stream(TorchFunctionMode):
 def _other_term(output: Tensor, *terms: Any) -> Tensor | None:
     if not all(isinstance(term, Tensor) and term.shape == terms[0].shape for term in terms):
         return None
-    others = [term for term in terms if term.data_ptr() != output.data_ptr()]
+    others = [term for term in terms if address(term) != address(output)]
     fits = len(others) == 1 and others[0].numel() == output.numel()
     return others[0].reshape(output.shape) if fits else None
 

@@ -86,6 +86,15 @@ def held(runner: Runner, key: Key) -> tuple[Tensor, Tensor]:
     return weight.detach().transpose(0, int(slot.transposed)), bias.detach()
 
 
+def address(tensor: Tensor) -> int | None:
+    """None if it has no memory of its own: a sparse tensor, or one inside `torch.vmap`, with
+    which Hugging Face's decoders make their masks."""
+    try:
+        return tensor.data_ptr()
+    except RuntimeError:
+        return None
+
+
 class Recogniser:
     """Knows a runner's weights by their memory, so that a view such as `weight.T` counts."""
 
@@ -94,7 +103,7 @@ class Recogniser:
         self._keys = {weight.data_ptr(): key for key, weight in self._weights.items()}
 
     def is_weight(self, tensor: Tensor) -> bool:
-        return tensor.layout == torch.strided and tensor.data_ptr() in self._keys
+        return address(tensor) in self._keys
 
     def __call__(
         self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
