@@ -8,7 +8,9 @@ if TYPE_CHECKING:
     from bcdl.compression.settings import Tuning
     from bcdl.errors import BcdlError, FormatError
     from bcdl.methods.base import NoisyLayer, Posterior
+    from bcdl.methods.consistency import check_method
     from bcdl.methods.convert import constrain, convert, freeze, kl
+    from bcdl.methods.mean_field import GaussianLayer
     from bcdl.model import CompressedModel, load
     from bcdl.tasks.task import Task
 
@@ -17,10 +19,12 @@ __all__ = [
     "BcdlError",
     "CompressedModel",
     "FormatError",
+    "GaussianLayer",
     "NoisyLayer",
     "Posterior",
     "Task",
     "Tuning",
+    "check_method",
     "compress",
     "constrain",
     "convert",
@@ -34,10 +38,12 @@ _HOMES = {
     "BcdlError": "errors",
     "CompressedModel": "model",
     "FormatError": "errors",
+    "GaussianLayer": "methods.mean_field",
     "NoisyLayer": "methods.base",
     "Posterior": "methods.base",
     "Task": "tasks.task",
     "Tuning": "compression.settings",
+    "check_method": "methods.consistency",
     "compress": "api",
     "constrain": "methods.convert",
     "convert": "methods.convert",

@@ -7,4 +7,6 @@ defaults:
   - net: lenet300
   - data: mnist
   - augment: none
+  - optimizer: adam
+  - schedule: linear
   - experiment: null

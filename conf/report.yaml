@@ -1,6 +1,7 @@
-# Compare every job under a folder, in one HTML page and a CSV file.
+# Compare every job under a folder, in one HTML page, with tables and figures for a paper.
 #
-# Writes report.html and results.csv in `out`, by default a new folder under ./outputs.
+# Writes report.html, results.csv, results_summary.csv and .tex, and report_figures/ in `out`, by
+# default a new folder under ./outputs.
 #
 # Examples:
 #   bcdl report

@@ -1,14 +1,16 @@
 """Kills a job with SIGKILL at random moments, resumes it, and compares the bytes it ends with.
 
-    python scripts/kill_test.py [--kills 20] [--overwrite] [KEY=VALUE ...]
+    python scripts/kill_test.py [--kills 20] [--overwrite] [--processes N] [KEY=VALUE ...]
 
 The keys are those of `bcdl run`, and replace the small default job. With --overwrite each job
 replaces an earlier one, whose files must all be there after each kill, or else all be replaced.
 """
 
 import argparse
+import os
 import random
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -17,6 +19,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from bcdl.runs.replacing import drafts, settle
+
+Process = subprocess.Popen[bytes]
 
 SMALL_JOB = ["data.limit=1000", "net.hidden=[32,16]", "train.epochs=20", "tune.epochs=10"]
 COMPARED = ("model.bcdl", "plain.bcdl", "compress.json", "eval.json")
@@ -29,10 +33,19 @@ STAGES = {
 }
 
 
-def start(keys: list[str], folder: Path, resume: bool = False) -> subprocess.Popen[bytes]:
+def start(keys: list[str], folder: Path, processes: int, resume: bool = False) -> list[Process]:
+    """Every rank, with the variables that torchrun would set. Rank 0 comes first."""
     words = [f"resume={folder}"] if resume else [*keys, f"out={folder}"]
     command = [sys.executable, "-m", "bcdl", "run", *words]
-    return subprocess.Popen(command, stdout=subprocess.DEVNULL)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address, port = free.getsockname()
+    team = {"MASTER_ADDR": address, "MASTER_PORT": str(port), "WORLD_SIZE": str(processes)}
+    return [
+        subprocess.Popen(
+            command, stdout=subprocess.DEVNULL, env={**os.environ, **team, "RANK": str(rank)}
+        )
+        for rank in range(processes)
+    ]
 
 
 def results(folder: Path) -> list[bytes | None]:
@@ -50,7 +63,7 @@ def working_folder(folder: Path, earlier: Path | None) -> Path:
     return folder
 
 
-def until_a_checkpoint(job: subprocess.Popen[bytes], folder: Path) -> None:
+def until_a_checkpoint(job: Process, folder: Path) -> None:
     def written() -> list[int]:
         with suppress(FileNotFoundError):  # they may be moving into place
             return [path.stat().st_mtime_ns for path in sorted(folder.rglob("*.pt"))]
@@ -67,13 +80,14 @@ def main() -> int:
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--overwrite", action="store_true")
+    parser.add_argument("--processes", type=int, default=1)
     options = parser.parse_intermixed_args()
     keys, moments = ["device=cpu", *options.keys], random.Random(options.seed)
 
     with TemporaryDirectory() as scratch:
         whole = Path(scratch, "whole")
         began = time.monotonic()
-        job = start(keys, whole)
+        job, *_ = start(keys, whole, options.processes)
         until_a_checkpoint(job, whole)
         startup = time.monotonic() - began
         if job.wait():
@@ -81,7 +95,7 @@ def main() -> int:
         work = time.monotonic() - began - startup
 
         earlier = Path(scratch, "earlier") if options.overwrite else None
-        if earlier and start([*keys, "seed=12345"], earlier).wait():
+        if earlier and start([*keys, "seed=12345"], earlier, 1)[0].wait():
             return 1
         keys += ["overwrite=true"] if earlier else []
 
@@ -92,7 +106,8 @@ def main() -> int:
             if earlier:
                 shutil.copytree(earlier, folder)
             while True:
-                job = start(keys, folder, (working_folder(folder, earlier) / "job.json").exists())
+                resume = (working_folder(folder, earlier) / "job.json").exists()
+                job, *others = start(keys, folder, options.processes, resume)
                 # A small job is mostly imports, so most kills aim at the work that follows them.
                 early = moments.random() < 0.2
                 if not early:
@@ -102,8 +117,9 @@ def main() -> int:
                     status = job.wait(delay if kills < options.kills else None)
                     break
                 except subprocess.TimeoutExpired:
-                    job.kill()
-                    job.wait()
+                    for process in moments.sample([job, *others], options.processes):
+                        process.kill()
+                        process.wait()
                     kills += 1
                     settle(folder)  # as the next command would
                     print(f"kill {kills}: {stage(working_folder(folder, earlier))}", flush=True)

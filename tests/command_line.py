@@ -2,7 +2,10 @@
 
 import io
 import json
+import re
+import shlex
 from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +38,22 @@ def refuse(*words):
     assert result.status == 1, result.out
     assert "Traceback" not in result.err
     return result.err
+
+
+def follow(guide, *keys):
+    """Runs a guide's code and commands in the working folder. Returns what each command printed."""
+    printed = {}
+    text = (Path(__file__).parents[1] / "docs" / guide).read_text("utf-8")
+    for language, code in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
+        if named := re.match(r"# (\w+\.py)\n", code):
+            Path(named[1]).write_text(code)
+        elif language == "python":
+            exec(code, {})
+        else:
+            for line in code.replace("\\\n", "").splitlines():
+                words = shlex.split(line, comments=True)[1:]
+                printed[line] = succeed(*words, *(keys if words[0] == "run" else ()))
+    return printed
 
 
 def read(path):

@@ -60,6 +60,8 @@ def hydra_overrides(hydra: Hydra, line: Line) -> list[str]:
         check_key(line.command, key.rpartition("@")[2])
         if "@" in key or typed.startswith("~"):
             overrides.append(override)
+        elif key == "unfamiliar":  # data's choices bring other keys along, so Hydra may not choose
+            overrides.append(override.lstrip("+").replace(key, f"++{key}.name", 1))
         else:
             overrides.append(("" if key in GROUPS else "++") + override.lstrip("+"))
     return overrides

@@ -7,6 +7,7 @@ from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
+from hydra.core.object_type import ObjectType
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -26,6 +27,11 @@ class UserYaml(FileConfigSource):
     @staticmethod
     def scheme() -> str:
         return "yaml"
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        """`model=glob(*)` means every method that needs no further key."""
+        names = super().list(config_path, results_filter)
+        return [name for name in names if (config_path, name) != ("model", "custom")]
 
     def load_config(self, config_path: str) -> ConfigResult:
         path = Path(self.path, self._normalize_file_name(config_path))

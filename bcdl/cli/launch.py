@@ -10,12 +10,17 @@ from bcdl.runs import sweeps
 from bcdl.runs.execute import execute
 from bcdl.runs.folders import output_folder
 from bcdl.runs.job import Job
+from bcdl.runs.ranks import led
 from bcdl.runs.replacing import claimed, is_draft, settle
 from bcdl.runs.request import Line, key_of
 from bcdl.runs.terminal import command_line, shown
 
 
 def launch(line: Line) -> None:
+    led(lambda: _launch(line))
+
+
+def _launch(line: Line) -> None:
     if resume := line.value("resume"):
         folder = line.path(resume).resolve()
         folder = folder.parent if is_draft(folder) else folder

@@ -1,9 +1,9 @@
-"""`bcdl report`: report.html and results.csv, for every job under a folder."""
+"""`bcdl report`: a page, tables and figures, for every job under a folder."""
 
 from pathlib import Path
 
 from bcdl.errors import require
-from bcdl.report.write import write_report
+from bcdl.report.write import FIGURES, FILES, write_report
 from bcdl.runs.folders import existing, output_folder, refuse_to_overwrite
 from bcdl.runs.replacing import drafted
 from bcdl.runs.schema import Config
@@ -15,8 +15,10 @@ def main(config: Config) -> None:
     require(
         runs.is_dir(), f"There is no folder {shown(runs)}. Run `bcdl run` first, or give runs=DIR."
     )
-    with output_folder(config.out, "report") as folder, drafted(folder, "report") as draft:
-        refuse_to_overwrite(existing(folder, ("report.html", "results.csv")), config.overwrite)
-        paths = write_report(runs, draft)
+    with output_folder(config.out, "report") as folder:
+        earlier = existing(folder, (*FILES, f"{FIGURES}/*"))
+        refuse_to_overwrite(earlier, config.overwrite)
+        with drafted(folder, "report", earlier) as draft:
+            paths = write_report(runs, draft)
     for path in paths:
         print(f"Wrote {shown(folder / path.name)}")

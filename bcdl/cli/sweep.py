@@ -5,7 +5,7 @@ import os
 import sys
 import traceback
 from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
@@ -23,6 +23,7 @@ from bcdl.runs.folders import (
     output_folder,
 )
 from bcdl.runs.job import Job
+from bcdl.runs.ranks import led
 from bcdl.runs.records import (
     JobRecord,
     SweepRecord,
@@ -44,9 +45,21 @@ class Task:
     line: Line
     folder: Path
     threads: int | None  # set where jobs run side by side, and then each prints to its log.txt
+    tasks: int = 1  # processes that submitit starts for each job
+    environment: dict[str, str | None] = field(default_factory=dict)  # None unsets a variable
 
-    def __call__(self, composed: DictConfig) -> float:
+    def __call__(self, composed: DictConfig) -> float | None:
         """The job's validation error. A failure gives infinity, and stops no other job."""
+        for name, value in self.environment.items():
+            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+        if self.tasks == 1:
+            return self._attend(composed)
+        from submitit.helpers import TorchDistributedEnvironment
+
+        TorchDistributedEnvironment().export(set_cuda_visible_devices=False, overwrite=True)
+        return led(lambda: self._attend(composed))
+
+    def _attend(self, composed: DictConfig) -> float:
         number = HydraConfig.get().job.num
         folder = self.folder / str(number)
         typed = [o.removeprefix("++") for o in _task_overrides()]
@@ -140,8 +153,10 @@ def _plan(hydra: Hydra, line: Line) -> tuple[list[Config], int]:
         f"{key}={value}" for key, value in (master.hydra.sweeper.get("params") or {}).items()
     ]
     parsed = OverridesParser.create(hydra.config_loader).parse_overrides(in_yaml + overrides)
-    grid = [override for override in parsed if not override.is_interval_sweep()]
-    jobs = BasicSweeper.split_arguments(grid, None)[0]
+    if not master.hydra.sweeper._target_.endswith("BasicSweeper"):
+        # An adaptive sweeper draws its own values, from a space that may be vast.
+        parsed = [override for override in parsed if not override.is_sweep_override()]
+    jobs = BasicSweeper.split_arguments(parsed, None)[0]
     configs, mistakes = [], []
     for job in jobs:
         composed = compose.compose(hydra, line, job, RunMode.RUN)
@@ -168,7 +183,12 @@ def _sweep(hydra: Hydra, line: Line, folder: Path, count: int) -> None:
     overrides = [*_QUIET, *compose.hydra_overrides(hydra, line)]
     overrides.append(f"hydra.sweep.dir={quoted(str(folder))}")
     master = compose.compose(hydra, line, overrides, RunMode.MULTIRUN)
-    task = Task(line, folder, _threads(master.hydra.launcher, count))
+    launcher = master.hydra.launcher
+    tasks = launcher.get("nodes", 1) * launcher.get("tasks_per_node", 1)
+    task = Task(line, folder, _threads(launcher, count * tasks), tasks)
+    if launcher._target_.endswith("LocalLauncher") and launcher.gpus_per_node is None:
+        # submitit hides every GPU from a local job that asks for no number of them.
+        task.environment["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES")
     print(f"Sweep of {count} job{'' if count == 1 else 's'} in {shown(folder)}")
     continuation = f"To continue: {command_line(line.command, resume=final_place(folder))}"
     try:

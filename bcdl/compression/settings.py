@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field
 from math import inf, isnan
 from numbers import Integral
+from typing import get_args
 
 from bcdl.errors import require
+from bcdl.training.recipe import Precision
 
 
 @dataclass
@@ -22,6 +24,7 @@ class Tuning:
     temperature: float = 2.0
     dropout: float = 0.0  # the probability of zeroing each input value
     cuda_graphs: bool = False
+    precision: Precision = "float32"  # of the products
 
     def __post_init__(self) -> None:
         for key in ("epochs", "batch_size"):
@@ -33,6 +36,10 @@ class Tuning:
         for key in ("epochs", "mac_weight"):
             value = getattr(self, key)
             require(0 <= value < inf, f"tune.{key} must be 0 or more, not {value}.")
+        require(
+            self.precision in get_args(Precision),
+            f"tune.precision must be float32 or bfloat16, not {self.precision!r}.",
+        )
         require(0 <= self.dropout < 1, f"tune.dropout must be in [0, 1), not {self.dropout}.")
         require(
             0 <= (self.distill or 0) <= 1, f"tune.distill must be from 0 to 1, not {self.distill}."

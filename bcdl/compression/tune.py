@@ -8,7 +8,6 @@ rounds get cheaper as units die. Polishing is the same with the integers fixed, 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from math import cos, pi
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +28,11 @@ from bcdl.data.examples import Source
 from bcdl.graph.steps import snap
 from bcdl.graph.weights import FloatWeights, Weights
 from bcdl.methods.dropout import keep_mask
+from bcdl.methods.products import widened
 from bcdl.training import checkpoint as checkpoints
 from bcdl.training import trainer
-from bcdl.training.adam import Adam
+from bcdl.training.optimizer import Optimizer
+from bcdl.training.schedules import Cosine
 from bcdl.training.trainer import Objective, Plan
 
 _SOFT_SHARE = 0.7  # of the run; the rest trains on rounded weights
@@ -99,7 +100,9 @@ class _Tuning(Objective):
         plan = Plan(tuner.train, options.epochs, options.batch_size, (tuner.seed, 1))
         most_parts = max(1, plan.steps_an_epoch // _FEWEST_UPDATES)
         parts = min(most_parts, -(-budget.ROUNDS // options.epochs)) if max_bytes else 1
-        self.plan = replace(plan, cuda_graphs=options.cuda_graphs, parts=parts)
+        self.plan = replace(
+            plan, cuda_graphs=options.cuda_graphs, precision=options.precision, parts=parts
+        )
         self.usual_rate = float(np.clip(_TRAVEL / (plan.epochs * plan.steps_an_epoch), *_RATES))
         self.subject = tuner.start.renumbered()
         self.run: dict[str, Any] = {"round": 0, "price": price, "sizes": []}
@@ -116,11 +119,10 @@ class _Tuning(Objective):
         self.tuner.runs[self.first_price] = {**self.run, "weights": packed}
         return {"runs": self.tuner.runs, "start": self.tuner.outline}
 
-    def restore(self, checkpoint: Path) -> None:
+    def restore(self, state: dict[str, Any]) -> None:
         """Takes nothing if it began from another net: its run may have been trained again."""
-        stored = checkpoints.load(checkpoint)
-        if _agree(stored["start"], self.tuner.outline):
-            self.tuner.runs.update(stored["runs"])
+        if _agree(state["start"], self.tuner.outline):
+            self.tuner.runs.update(state["runs"])
         self.run = dict(self.tuner.runs.get(self.first_price, self.run))
         self.subject = self.subject.with_weights(
             {
@@ -130,7 +132,7 @@ class _Tuning(Objective):
         )
 
     @contextmanager
-    def round(self) -> Iterator[tuple[Callable[..., Tensor], Adam]]:
+    def round(self) -> Iterator[tuple[Callable[..., Tensor], Optimizer]]:
         tuner, options, device = self.tuner, self.options, self.tuner.train.device
         settled = {key: _settled(weights) for key, weights in self.subject.weights.items()}
         small = self.subject.with_weights(settled).shrunk()
@@ -143,15 +145,15 @@ class _Tuning(Objective):
                 runner.place(key, *layer())
             if options.dropout:
                 x = map_tensors(self._dropped, x)
-            total = self._nats(runner.outputs(x), y, taught, list(own))
+            total = self._nats(list(map(widened, runner.outputs(x))), y, taught, list(own))
             if options.mac_weight:
                 sizes = (small.positions(key) * layer.soft_size() for key, layer in layers.items())
                 total = total + options.mac_weight * sum(sizes) / macs
             return total[None]
 
-        yield loss, Adam(groups, device)
+        yield loss, Optimizer(groups, device)
         tuned = small.with_weights({key: layer.weights() for key, layer in layers.items()})
-        self.subject = _widened(self.subject, tuned)
+        self.subject = _in_whole(self.subject, tuned)
 
     def _layers(self, small: Subject) -> tuple[dict[Key, Any], list[dict[str, Any]]]:
         """What is trained in this round, and Adam's groups."""
@@ -200,7 +202,7 @@ class _Tuning(Objective):
         return sum(terms[1:], terms[0])
 
     def rate(self, epochs: float) -> float:
-        return (1 + cos(pi * epochs / self.plan.epochs)) / 2
+        return Cosine()(epochs / self.plan.epochs)
 
     def finish(self, terms: list[float], began: float) -> str:
         run, limit, rounds = self.run, self.tuner.limit, self.plan.rounds
@@ -240,7 +242,7 @@ def _settled(weights: Weights) -> Weights:
     return replace(weights, values=values)
 
 
-def _widened(whole: Subject, small: Subject) -> Subject:
+def _in_whole(whole: Subject, small: Subject) -> Subject:
     """The function of `small`, in the shapes of the renumbered subject that it was shrunk from."""
     keys = {str(key): key for key in whole.weights}
     weights: dict[Key, Weights] = {}

@@ -26,9 +26,8 @@ class Posterior:
 class NoisyLayer(nn.Module):
     """Wraps one Linear or Conv, whose weight and bias become the means.
 
-    The method `some_name` is the class `SomeNameLayer` in `some_name.py`. It writes `sample`, and
-    where needed `posterior`, `kl` and `constrain`. Evaluation always uses `posterior`, as
-    compression does, so the two cannot drift apart.
+    A method writes `sample`, and where needed `posterior`, `kl` and `constrain`. Evaluation always
+    uses `posterior`, as compression does, so the two cannot drift apart.
 
     Every parameter lines up with the weight: its first axis is the outputs or 1, and its second,
     if it has one, the inputs or 1. That is what lets training set dead units aside. A parameter
@@ -36,6 +35,7 @@ class NoisyLayer(nn.Module):
     "scale" in its name at the scales' rate.
     """
 
+    score_name: ClassVar[str] = "score"  # what the report calls it
     threshold: ClassVar[float] = 3.0  # the score from which a weight counts as dead
     warmup_epochs: ClassVar[float] = 1.0  # how long the KL usually takes to reach its weight
     first_layer: ClassVar[dict[str, Any]] = {}  # options that differ on the net's first layer

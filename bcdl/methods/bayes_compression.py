@@ -16,6 +16,8 @@ _MAX_SCALE_LOG_VAR = 5.0  # a dead group needs no more, and far more overflows
 class BayesCompressionLayer(ScaleMixture):
     """Prior p(z) ∝ 1 / |z|, posterior z ~ N(scale, exp(scale_log_var)), pruned by log alpha."""
 
+    score_name = "log alpha"
+
     def make_scales(self, zeros: Tensor) -> None:
         self.scale = nn.Parameter(zeros + 1)
         self.scale_log_var = nn.Parameter(zeros + INITIAL_LOG_VAR)

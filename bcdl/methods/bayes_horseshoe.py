@@ -38,6 +38,7 @@ class BayesHorseshoeLayer(ScaleMixture):
     s_a is stored in units of tau0², which makes its prior Gamma(1/2, 1) and leaves its KL as is.
     """
 
+    score_name = "minus the log of the scale's mode"
     threshold = 6.0
 
     def __init__(

@@ -23,6 +23,7 @@ _STYLE: dict[Any, Any] = {
     "text.color": INK,
     "text.parse_math": False,  # a $ in a name is a dollar sign
     "svg.fonttype": "none",  # the browser sets the text, and has fonts for every script
+    "pdf.fonttype": 42,  # publishers refuse the default, Type 3
     "svg.hashsalt": "bcdl",
     "axes.edgecolor": MUTED,
     "axes.labelcolor": MUTED,
@@ -63,7 +64,14 @@ def data_uri(content: bytes, kind: str) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
-def embedded(figure: Figure) -> str:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
-    return data_uri(buffer.getvalue(), "svg+xml")
+class Gallery(dict[str, bytes]):
+    """The figures' files, by name."""
+
+    def add(self, name: str, figure: Figure, for_print: bool = False) -> str:
+        """Returns the figure as the page embeds it."""
+        undated = {"svg": {"Date": None, "Creator": None}, "pdf": {"CreationDate": None}}
+        for kind in ("svg", "pdf") if for_print else ("svg",):
+            buffer = io.BytesIO()
+            figure.savefig(buffer, format=kind, metadata=undated[kind])
+            self[f"{name}.{kind}"] = buffer.getvalue()
+        return data_uri(self[f"{name}.svg"], "svg+xml")

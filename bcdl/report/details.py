@@ -10,7 +10,7 @@ import numpy as np
 
 from bcdl.model import load
 from bcdl.report.breakdown import Breakdown, breakdown
-from bcdl.report.canvas import embedded
+from bcdl.report.canvas import Gallery
 from bcdl.report.figures import calibration, score_histograms
 from bcdl.report.jobs import DAMAGE, Stage, describe
 from bcdl.report.matrices import Picture, file_weights, input_map, weight_picture
@@ -24,6 +24,7 @@ class Details:
 
     breakdown: Breakdown | None = None
     threshold: float | None = None
+    score_name: str = ""
     histograms: str = ""
     calibration: str = ""
     weights: list[Picture] = field(default_factory=list)
@@ -38,7 +39,7 @@ class Details:
             self.problems.append(f"{what} cannot be shown. {describe(error)}")
 
 
-def draw_details(result: Result) -> Details:
+def draw_details(result: Result, gallery: Gallery, title: str) -> Details:
     details = Details(breakdown(result.model_metrics, result.file_metrics))
     decisive = result.compress or result.train
     details.threshold = decisive.result.threshold if decisive else None
@@ -47,7 +48,9 @@ def draw_details(result: Result) -> Details:
         with details.attempt("The posterior"):
             means, scores = _posterior(result.train)
             if scores:
-                details.histograms = embedded(score_histograms(scores, details.threshold))
+                figure = score_histograms(scores, details.threshold)
+                details.histograms = gallery.add(f"{title}-scores", figure)
+                details.score_name = _score_name(result.train)
             else:
                 details.threshold = None
             cut = np.inf if details.threshold is None else details.threshold
@@ -70,8 +73,16 @@ def draw_details(result: Result) -> Details:
             name: s.result.calibration for name, s in measured.items() if s and s.result.calibration
         }
         if bins and result.task != "regression":
-            details.calibration = embedded(calibration(bins))
+            details.calibration = gallery.add(f"{title}-calibration", calibration(bins))
     return details
+
+
+def _score_name(train: Stage[TrainRecord]) -> str:
+    """Version 1 stored none, and had these two."""
+    horseshoe = train.record.choices.get("model") == "bayes_horseshoe"
+    return train.result.score_name or (
+        "minus the log of the scale's mode" if horseshoe else "log alpha"
+    )
 
 
 def _posterior(train: Stage[TrainRecord]) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:

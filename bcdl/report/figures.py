@@ -1,10 +1,11 @@
 """Learning curves, histograms of the pruning score, and calibration."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from bcdl.report.canvas import BLUE, INK, MUTED, ORANGE, panels, printable
@@ -17,12 +18,14 @@ _CURVES = (
     "live units, all layers",
 )
 _REGRESSION_CURVES = ("validation variance unexplained (%)", "training loss", *_CURVES[2:])
+_KEYS_A_LINE = 5
 _PRUNED = "#b9c1ca"
 
 
 class Curve(NamedTuple):
+    label: str
     colour: str
-    dashed: bool
+    dashes: int  # tells curves of one colour apart
     history: np.ndarray  # (seeds, epochs, quantities)
 
 
@@ -38,16 +41,25 @@ def learning_curves(curves: Sequence[Curve], regression: bool = False) -> Figure
     figure, axes = panels(len(_CURVES), 2, (5, 2.6))
     titles = _REGRESSION_CURVES if regression else _CURVES
     for index, (panel, title) in enumerate(zip(axes, titles, strict=True)):
-        for colour, dashed, values in curves:
+        for _, colour, dashes, values in curves:
             y, x = values[..., index], np.arange(values.shape[1]) + 1
             if title.startswith("validation") or y.any():  # many methods have no KL
                 marker = "." if len(x) <= 10 else ""
-                panel.plot(x, y.mean(0), "--" if dashed else "-", color=colour, marker=marker)
+                panel.plot(x, y.mean(0), linestyle=_dashed(dashes), color=colour, marker=marker)
                 panel.fill_between(x, y.min(0), y.max(0), color=colour, alpha=0.15, linewidth=0)
         panel.set(title=title, xlabel="epoch", visible=bool(panel.lines))
         panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         panel.yaxis.set_major_formatter("{x:,.7g}")
+    keys = [Line2D([], [], color=curve.colour, linestyle=_dashed(curve.dashes)) for curve in curves]
+    labels = [printable(curve.label) for curve in curves]
+    figure.set_figheight(figure.get_figheight() + 0.2 * len(curves) / _KEYS_A_LINE)
+    figure.legend(keys, labels, loc="outside upper left", ncols=_KEYS_A_LINE, handlelength=3)
     return figure
+
+
+def _dashed(number: int) -> Any:
+    """Solid, dashed, and then with ever more dots between the dashes."""
+    return (0, (5, 1.5, *[1, 1.5] * (number - 1))) if number else "-"
 
 
 def score_histograms(scores: Mapping[str, np.ndarray], threshold: float | None) -> Figure:

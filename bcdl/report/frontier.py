@@ -7,8 +7,9 @@ To save the figure elsewhere:
 """
 
 from collections.abc import Iterable, Sequence
+from itertools import cycle
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -23,10 +24,13 @@ class Point(NamedTuple):
     label: str
     size: float  # bytes
     error: float  # percent
-    series: str = ""  # shares a colour and a frontier
+    series: str = ""  # shares a frontier, and a colour or else a marker
     published: bool = False
     size_spread: float = 0
     error_spread: float = 0
+    method: str = ""  # what its own colour stands for
+    colour: str = ""
+    untuned: tuple[float, float] | None = None  # size and error
 
 
 # Ullrich et al. give rates, which are divided here into the dense nets' bytes.
@@ -40,6 +44,7 @@ PUBLISHED_MNIST = (
     Point("Havasi 2019", 1_520, 0.96, "lenet5", published=True),
     Point("Havasi 2019", 3_030, 0.69, "lenet5", published=True),
 )
+_MARKERS = "os^vPX"
 # Where a label may stand, in steps right and up. Corners come first: they miss bars and frontier.
 _PLACES = ((1, 1), (-1, -1), (1, -1), (-1, 1), (1, 0), (-1, 0), (0, 1), (0, -1), (0, 2), (0, -2))
 
@@ -58,25 +63,32 @@ def size_against_error(
 ) -> Figure:
     """Each series has a frontier through its own points, which leaves published ones out."""
     figure, (axes,) = panels(1, 1, inches)
-    legend = []
-    for index, series in enumerate(dict.fromkeys(point.series for point in points)):
-        colour = COLOURS[index % len(COLOURS)]
+    methods = {point.method: point.colour for point in points if point.colour}
+    legend = [_key(printable(method), "o", colour, colour) for method, colour in methods.items()]
+    styles = (
+        ((MUTED, m) for m in cycle(_MARKERS)) if methods else ((c, "o") for c in cycle(COLOURS))
+    )
+    for series, (colour, marker) in zip(
+        dict.fromkeys(p.series for p in points), styles, strict=False
+    ):
         members = [point for point in points if point.series == series]
         own = [point for point in members if not point.published]
         sizes = sorted(point.size for point in own)
         errors = [min(point.error for point in own if point.size <= size) for size in sizes]
         axes.step(sizes, errors, where="post", color=colour, alpha=0.45, linewidth=1.5)
         for point in members:
-            _mark(axes, point, colour)
-        legend.append(_key(printable(series), "o", colour, colour))
+            _mark(axes, point, point.colour or colour, marker)
+        legend.append(_key(printable(series), marker, colour, colour))
     legend.append(Line2D([], [], color=MUTED, alpha=0.6, label="frontier"))
+    if any(point.untuned for point in points):
+        legend.append(_key("before tuning", "o", MUTED, "white"))
     if any(point.published for point in points):
         legend.append(_key("published", "D", MUTED, "white"))
     figure.legend(
         legend, [str(key.get_label()) for key in legend], loc="outside upper right", ncols=6
     )
     axes.set(xscale="log", xlabel="file size", ylabel=f"{measure} (%)")
-    sizes = [point.size for point in points]
+    sizes = [point.size for point in points] + [p.untuned[0] for p in points if p.untuned]
     axes.set_xlim(min(sizes) / 1.8, max(sizes) * 1.8)
     axes.margins(y=0.12)
     axes.set_ylim(bottom=max(0, axes.get_ylim()[0]))
@@ -89,13 +101,17 @@ def size_against_error(
     return figure
 
 
-def _mark(axes: Axes, point: Point, colour: str) -> None:
+def _mark(axes: Axes, point: Point, colour: str, marker: str) -> None:
+    if point.untuned:
+        sizes, errors = zip(point.untuned, (point.size, point.error), strict=True)
+        hollow: Any = {"marker": marker, "markevery": [0], "markerfacecolor": "white"}
+        axes.plot(sizes, errors, linestyle=":", color=colour, linewidth=0.8, **hollow)
     axes.errorbar(
         point.size,
         point.error,
         point.error_spread or None,
         point.size_spread or None,
-        marker="D" if point.published else "o",
+        marker="D" if point.published else marker,
         markersize=5.5 if point.published else 7,
         markerfacecolor="white" if point.published else colour,
         color=colour,

@@ -13,15 +13,16 @@ import numpy as np
 
 from bcdl.report.jobs import Json, Stage, origin
 from bcdl.runs.records import CompressRecord, EvalRecord, Measured, TrainRecord
+from bcdl.runs.schema import LOGGERS, OPTIONAL_GROUPS
 from bcdl.tasks import Kind
 from bcdl.tasks.scores import Metrics
 
 CHOICES = ("model", "net", "data", "experiment")
 _TRAINING = ("model", "net", "data", "train", "init")
-_EVALUATION = ("samples", "file")
+_EVALUATION = ("samples", "file", "unfamiliar")
 # These say where and how a job ran, not what it did.
 _INCIDENTAL = (
-    *("seed", "device", "threads", "tensorboard", "run", "out", "overwrite", "resume"),
+    *("seed", "device", "threads", *LOGGERS, "run", "out", "overwrite", "resume"),
     "version",
 )
 
@@ -55,6 +56,9 @@ class Result:
     @cached_property
     def choices(self) -> dict[str, str]:
         chosen = {key: str(self.stages[0].record.choices.get(key) or "") for key in CHOICES}
+        if chosen["model"] == "custom":
+            source = (self.stages[0].config.get("model") or {}).get("source")
+            chosen["model"] = str(source).rpartition(":")[2]
         if self.compress and (experiment := self.compress.record.choices.get("experiment")):
             chosen["experiment"] = str(experiment)
         return chosen
@@ -65,9 +69,9 @@ class Result:
         first = self.stages[0].config
         keys = {key: first[key] for key in _TRAINING if key in first}
         augment = first.get("augment") or {}
-        keys |= {"augment": augment} if augment else {}
+        keys |= {key: first[key] for key in OPTIONAL_GROUPS if first.get(key)}
         if self.compress:
-            others = (*_TRAINING, "augment", *_EVALUATION, *_INCIDENTAL)
+            others = (*_TRAINING, *OPTIONAL_GROUPS, *_EVALUATION, *_INCIDENTAL)
             if (own := self.compress.config.get("augment") or {}) != augment:
                 keys["compress.augment"] = own or "none"
             keys |= {key: v for key, v in self.compress.config.items() if key not in others}
@@ -119,12 +123,18 @@ class Result:
         if self.eval:
             scores = self.eval.result
             values.update(nll=scores.nll, ece=None if self.task == "regression" else scores.ece)
+            if novelty := scores.unfamiliar:
+                values.update(auroc=novelty.auroc, unfamiliar_entropy=novelty.entropy)
+                values.update(test_entropy=novelty.test_entropy)
         if self.compress:
             file = self.compress.result
             values.update(file_test_error=file.test_error, file_val_error=file.val_error)
             values.update(bytes=file.bytes, dense_bytes=file.dense_bytes)
             values.update(macs=file.macs, dense_macs=file.dense_macs)
             values["rate"] = file.dense_bytes / max(1, file.bytes)
+            stages = {stage.name: stage for stage in file.stages}
+            if "tuned" in stages and (untuned := stages.get("calibrated") or stages.get("coded")):
+                values.update(untuned_bytes=untuned.bytes, untuned_test_error=untuned.test_error)
         return {key: v for key, v in values.items() if v is not None and isfinite(v)}
 
 

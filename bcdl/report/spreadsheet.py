@@ -1,4 +1,4 @@
-"""results.csv: one line for each result, and one for each job that has none."""
+"""The CSV files: a line for each result, and a line for each row of the page."""
 
 import csv
 import io
@@ -15,6 +15,7 @@ _COLUMNS = (
     *("bytes", "dense_bytes", "rate", "macs", "dense_macs", "epoch_seconds"),
     *("folder", "trained_in", "class_names", "message"),
     *("task", "balanced_error", "file_balanced_error", "mean_r2", "file_mean_r2"),
+    *("untuned_bytes", "untuned_test_error", "test_entropy", "unfamiliar_entropy", "auroc"),
 )
 # A spreadsheet reads text that starts so as a formula, a number or a date.
 _NOT_TEXT = re.compile(r"[\s\d=+\-@\uff1d\uff0b\uff0d\uff20]")
@@ -31,8 +32,26 @@ def as_csv(groups: list[Group], absent: list[Absent], runs: Path) -> bytes:
         {"status": job.status, "folder": relative(job.folder, runs), "message": job.reason}
         for job in absent
     ]
+    return _written(_COLUMNS, rows)
+
+
+def summary_as_csv(groups: list[Group]) -> bytes:
+    metrics = [metric for metric in _COLUMNS if any(group.spread(metric) for group in groups)]
+    rows = []
+    for group in groups:
+        row: Json = {"group": group.number, **group.choices, "seeds": len(group.results)}
+        row["settings"] = " ".join(group.differences)
+        for metric in metrics:
+            if spread := group.spread(metric):
+                row |= {f"{metric}_mean": spread.mean, f"{metric}_std": spread.deviation}
+        rows.append(row)
+    figures = (f"{metric}_{part}" for metric in metrics for part in ("mean", "std"))
+    return _written(("group", *CHOICES, "settings", "seeds", *figures), rows)
+
+
+def _written(columns: tuple[str, ...], rows: list[Json]) -> bytes:
     text = io.StringIO()
-    writer = csv.DictWriter(text, _COLUMNS)
+    writer = csv.DictWriter(text, columns)
     writer.writeheader()
     writer.writerows({key: _cell(value) for key, value in row.items()} for row in rows)
     # Without the byte-order mark, Excel reads the file in the local code page.

@@ -1,64 +1,86 @@
-"""`write_report`: one page and one CSV file for every job under a folder."""
+"""`write_report`: a page, tables and figures for every job under a folder."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from itertools import cycle
 from math import isnan
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from jinja2 import Environment, PackageLoader
+from matplotlib.figure import Figure
 from tqdm import tqdm
 
 from bcdl.errors import require
-from bcdl.report.canvas import COLOURS, embedded, styled
+from bcdl.report.canvas import COLOURS, Gallery, styled
 from bcdl.report.details import draw_details
 from bcdl.report.figures import Curve, history, learning_curves
 from bcdl.report.frontier import PUBLISHED_MNIST, Point, frontier, size_against_error
 from bcdl.report.jobs import DAMAGE, Absent, Json, read_jobs, relative
+from bcdl.report.paper import as_latex
 from bcdl.report.results import Group, group, join
-from bcdl.report.spreadsheet import as_csv
+from bcdl.report.spreadsheet import as_csv, summary_as_csv
 from bcdl.storage import write_atomically
 from bcdl.tasks import Kind
+
+FILES = ("report.html", "results.csv", "results_summary.csv", "results_summary.tex")
+FIGURES = "report_figures"
 
 
 def write_report(runs: Path, out: Path) -> list[Path]:
     runs = runs.resolve()
     stages, absent = read_jobs(runs)
     require(stages or absent, f"There are no jobs under {runs}. Run `bcdl run`, or give runs=DIR.")
-    groups = group(join(stages))
+    groups, gallery = group(join(stages)), Gallery()
     with styled():
-        page = _page(groups, absent, runs)
-    files = {
-        out / "report.html": page.encode(errors="backslashreplace"),
-        out / "results.csv": as_csv(groups, absent, runs),
-    }
-    out.mkdir(parents=True, exist_ok=True)
-    for path, content in files.items():
+        page = _page(groups, absent, runs, gallery)
+    contents = (
+        page.encode(errors="backslashreplace"),
+        as_csv(groups, absent, runs),
+        summary_as_csv(groups),
+        as_latex(groups).encode(),
+    )
+    files = {out / name: content for name, content in zip(FILES, contents, strict=True)}
+    for path, content in (files | {out / FIGURES / n: c for n, c in gallery.items()}).items():
+        path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, content)
-    return list(files)
+    return [*files, *([out / FIGURES] if gallery else [])]
 
 
-def _page(groups: list[Group], absent: list[Absent], runs: Path) -> str:
+def _page(groups: list[Group], absent: list[Absent], runs: Path, gallery: Gallery) -> str:
     environment = Environment(
         loader=PackageLoader("bcdl.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters["relative"] = lambda folder: relative(folder, runs)
     environment.filters["number"] = _number
-    results = [result for row in groups for result in row.results]
-    progress = tqdm(results, "Drawing", leave=False, disable=None)
-    charts, curves = _size_charts(groups), []
+    titles = {
+        result: f"row{row.number}-run{number}"
+        for row in groups
+        for number, result in enumerate(row.results, 1)
+    }
+    progress = tqdm(titles.items(), "Drawing", leave=False, disable=None)
+    methods = dict.fromkeys(row.choices["model"] for row in groups)
+    colours = dict(zip(methods, cycle(COLOURS)))
+    charts = _size_charts(groups, colours, gallery)
+    curves: list[str] = []
     for regression in (False, True):  # their errors and losses cannot share an axis
-        if lines := _curves([row for row in groups if (row.task == "regression") == regression]):
-            curves.append((lines, embedded(learning_curves(list(lines.values()), regression))))
+        rows = [row for row in groups if (row.task == "regression") == regression]
+        if lines := _curves(rows, colours):
+            figure = learning_curves(list(lines.values()), regression)
+            curves.append(gallery.add(f"curves{len(curves) + 1}", figure, for_print=True))
     return environment.get_template("page.html").render(
         title=runs.name,
         groups=groups,
         absent=absent,
+        untuned=any(row.spread("untuned_bytes") for row in groups),
+        unfamiliar=any(row.spread("auroc") for row in groups),
         charts=charts,
         on_frontier={row for chart in charts for row in chart["frontier"]},
         curves=curves,
-        details={result: draw_details(result) for result in progress},
+        details={result: draw_details(result, gallery, title) for result, title in progress},
     )
 
 
@@ -67,7 +89,7 @@ def _number(value: object, digits: int = 0, unit: str = "", form: str = "f") -> 
     return f"{value:,.{digits}{form}}{unit}" if known else "\N{EN DASH}"
 
 
-def _size_charts(groups: list[Group]) -> list[Json]:
+def _size_charts(groups: list[Group], colours: dict[str, str], gallery: Gallery) -> list[Json]:
     """One for each test set, since errors on different ones do not compare."""
     by_data: dict[tuple[Any, ...], dict[Point, Group]] = defaultdict(dict)
     for row in groups:
@@ -78,14 +100,24 @@ def _size_charts(groups: list[Group]) -> list[Json]:
             name = str(stage.record.choices.get("data"))
             key = (name, " ".join(keys), row.task, stage.record.data_hash, data.get("test_size"))
             point = Point(f"{row.number} {row.name}", size.mean, error.mean, row.choices["net"])
+            before = row.spread("untuned_bytes"), row.spread("untuned_test_error")
             point = point._replace(
-                size_spread=size.deviation or 0, error_spread=error.deviation or 0
+                size_spread=size.deviation or 0,
+                error_spread=error.deviation or 0,
+                method=row.choices["model"] or "trained weights",
+                colour=colours[row.choices["model"]],
+                untuned=(before[0].mean, before[1].mean) if before[0] and before[1] else None,
             )
             by_data[key][point] = row
-    return [_size_chart(name, keys, task, rows) for (name, keys, task, *_), rows in by_data.items()]
+    return [
+        _size_chart(name, keys, task, rows, partial(gallery.add, f"sizes{number}", for_print=True))
+        for number, ((name, keys, task, *_), rows) in enumerate(by_data.items(), 1)
+    ]
 
 
-def _size_chart(data: str, keys: str, task: Kind, rows: dict[Point, Group]) -> Json:
+def _size_chart(
+    data: str, keys: str, task: Kind, rows: dict[Point, Group], embedded: Callable[[Figure], str]
+) -> Json:
     nets = {point.series for point in rows}
     published = list(PUBLISHED_MNIST) if (data, task) == ("mnist", "classification") else []
     published = [point for point in published if point.series in nets] or published
@@ -100,7 +132,7 @@ def _size_chart(data: str, keys: str, task: Kind, rows: dict[Point, Group]) -> J
     }
 
 
-def _curves(groups: list[Group]) -> dict[Group, Curve]:
+def _curves(groups: list[Group], colours: dict[str, str]) -> dict[Group, Curve]:
     """One for each set of trainings, which several compressions may share."""
     curves: dict[Group, Curve] = {}
     drawn: set[frozenset[Path]] = {frozenset()}
@@ -110,6 +142,7 @@ def _curves(groups: list[Group]) -> dict[Group, Curve]:
             drawn.add(frozenset(trainings))
             with suppress(*DAMAGE):  # a run without a history still has its numbers
                 values = np.stack([history(result.epochs) for result in trainings.values()])
-                lap, index = divmod(len(curves), len(COLOURS))
-                curves[row] = Curve(COLOURS[index], lap % 2 == 1, values)
+                colour = colours[row.choices["model"]]
+                alike = sum(curve.colour == colour for curve in curves.values())
+                curves[row] = Curve(f"{row.number} {row.name}", colour, alike, values)
     return curves

@@ -10,8 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from bcdl import users_code
 from bcdl.data.dataset import Dataset
 from bcdl.errors import BcdlError, printable, require
+from bcdl.methods.base import NoisyLayer
 from bcdl.methods.convert import convert, freeze, noisy_layers
 from bcdl.nets.listening import Listening
 from bcdl.nets.standardised import Standardised, standardised
@@ -26,7 +28,7 @@ from bcdl.runs.records import (
 from bcdl.runs.schema import Config, Group
 from bcdl.runs.terminal import shown
 from bcdl.runs.trained import trained_run
-from bcdl.training.checkpoint import restore
+from bcdl.training.checkpoint import opened
 
 
 def seed_everything(seed: int) -> None:
@@ -77,7 +79,8 @@ def trained_model(run: Path, dataset: Dataset) -> nn.Module:
     config = read_config(run / "config.yaml")
     config.init = None
     model = build_model(config, dataset)
-    restore(run / "checkpoint.pt", model)
+    with opened(run / "checkpoint.pt") as state:
+        model.load_state_dict(state["model"])
     return model.eval()
 
 
@@ -111,6 +114,8 @@ def _drawn(init_std: float | None) -> float | None:
 
 def _converted(net: nn.Module, config: Config, example: Tensor, key: str) -> nn.Module:
     method, options = target_of(config.model, key)
+    if method is NoisyLayer:
+        method = _own_method(options.pop("source", None))
     own = dict(list(parameters(method).items())[1:])
     placing = {name: parameters(convert)[name] for name in ("layers", "first_layer", "per_layer")}
     options = checked(options, own | placing, f"{key}.")
@@ -122,6 +127,15 @@ def _converted(net: nn.Module, config: Config, example: Tensor, key: str) -> nn.
         for name, special in per_layer.items()
     }
     return convert(net, method, example_input=example, legacy=config.version == 1, **options)
+
+
+def _own_method(source: str | None) -> type[NoisyLayer]:
+    method, name, path = users_code.named(source, "model", "a subclass of bcdl.NoisyLayer")
+    require(
+        isinstance(method, type) and issubclass(method, NoisyLayer),
+        f"{name} in {path} must be a subclass of bcdl.NoisyLayer.",
+    )
+    return method
 
 
 def _initialise(net: nn.Module, init: Path, dataset: Dataset) -> nn.Module | None:

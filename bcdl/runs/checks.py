@@ -41,6 +41,12 @@ def target_of(group: Mapping[str, Any], key: str) -> tuple[Any, dict[str, Any]]:
         ) from error
 
 
+def built(group: Mapping[str, Any], key: str) -> Any:
+    """What a config group names, called with its options."""
+    target, options = target_of(group, key)
+    return target(**checked(options, parameters(target), f"{key}."))
+
+
 def checked(values: Mapping[str, Any], allowed: Parameters, prefix: str = "") -> dict[str, Any]:
     """`values` as the types that `allowed` declares. A `**keys` parameter lets in any name."""
     named = {name: p for name, p in allowed.items() if p.kind is not p.VAR_KEYWORD}

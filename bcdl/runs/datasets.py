@@ -1,22 +1,25 @@
 """A job's data set, and whether it fits a model that exists already."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+import yaml
 from torch import Tensor
 
 from bcdl.data.augment import Augmentation
 from bcdl.data.dataset import Dataset
-from bcdl.errors import printable, require
-from bcdl.runs.checks import checked, parameters, target_of
+from bcdl.data.examples import Examples
+from bcdl.errors import BcdlError, printable, require, suggest
+from bcdl.runs.checks import built, checked, parameters, target_of
 from bcdl.runs.held_out import changed_splits
 from bcdl.runs.job import Job
 from bcdl.runs.memory import enough_memory
 from bcdl.runs.records import TrainRecord
-from bcdl.runs.schema import Config, Group
+from bcdl.runs.schema import CONF, Config, Group
 from bcdl.tasks import Kind
 
 _OTHER_DATA = (
@@ -67,9 +70,37 @@ def job_dataset(job: Job) -> Dataset:
     return dataset.to(torch.device(job.record.device or "cpu"))
 
 
+def unfamiliar_examples(config: Config, dataset: Dataset) -> Examples | None:
+    """The test split of a second data set, which a model for `dataset` can take."""
+    if not config.unfamiliar:
+        return None
+    options = dict(config.unfamiliar)
+    name, known = str(options.pop("name", "")), {p.stem: p for p in (CONF / "data").glob("*.yaml")}
+    require(
+        name in known, f"Choose the unfamiliar data with unfamiliar=NAME. {suggest(name, known)}"
+    )
+    require(
+        dataset.task.kind != "regression",
+        "unfamiliar compares the entropies of predicted classes, and a regression has none.",
+    )
+    group = yaml.safe_load(known[name].read_bytes()) | options
+    group.pop("defaults", None)
+    try:
+        other = load_dataset(replace(config, data=group, task=None))
+    except BcdlError as error:
+        raise BcdlError(re.sub(r"\bdata(?=\.[a-z]|=)", "unfamiliar", str(error))) from error
+    ours, theirs = (
+        f"{'pixels' if each.pixels else 'numbers'} of shape {each.shape}"
+        + (f" at {each.rate} Hz" if each.rate else "")
+        + (f", named {_listed(each.feature_names)}" if each.feature_names else "")
+        for each in (dataset.signature, other.signature)
+    )
+    require(ours == theirs, f"The unfamiliar data holds {theirs}, but the model takes {ours}.")
+    return other.test.to(dataset.test.device)
+
+
 def _augmented(dataset: Dataset, group: Group) -> Dataset:
-    target, options = target_of(group, "augment")
-    augment = target(**checked(options, parameters(target), "augment."))
+    augment = built(group, "augment")
     if isinstance(augment, Augmentation):
         augment.check(dataset.signature)
     return replace(dataset, train=replace(dataset.train, augment=augment))

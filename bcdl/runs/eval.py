@@ -1,17 +1,14 @@
 """`bcdl eval`: eval.json, for a trained run or a `.bcdl` file."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from math import prod
 
 from torch import nn
 
 from bcdl.data.dataset import Dataset
-from bcdl.data.examples import Examples
 from bcdl.errors import require
 from bcdl.runs.build import seed_everything, trained_model
-from bcdl.runs.datasets import Interface, job_dataset
+from bcdl.runs.datasets import Interface, job_dataset, unfamiliar_examples
 from bcdl.runs.files import open_model
 from bcdl.runs.job import Job
 from bcdl.runs.records import (
@@ -19,9 +16,9 @@ from bcdl.runs.records import (
 )
 from bcdl.runs.terminal import percent, print_parts, print_table, shown
 from bcdl.runs.trained import trained_run
-from bcdl.tasks.scores import Scores
+from bcdl.tasks.novelty import Novelty
 from bcdl.tasks.task import Task
-from bcdl.training.metrics import evaluate, evaluate_file
+from bcdl.training.metrics import Predictor
 
 
 def main(job: Job) -> float:
@@ -62,24 +59,30 @@ def main(job: Job) -> float:
     if signature.pixels != dataset.signature.pixels:
         scaled = "the file" if signature.pixels else "the data"
         print(f"Note: only {scaled} is marked as pixels from 0 to 255. Values go in as stored.")
-    return _evaluate(job, dataset, partial(evaluate_file, compressed, task=task))
+    return _evaluate(job, dataset, Predictor.of_file(compressed, task))
 
 
 def evaluate_model(job: Job, model: nn.Module, dataset: Dataset) -> float:
-    return _evaluate(
-        job, dataset, partial(evaluate, model, task=dataset.task, samples=job.config.samples)
-    )
+    return _evaluate(job, dataset, Predictor.of_model(model, dataset.task, job.config.samples))
 
 
-def _evaluate(job: Job, dataset: Dataset, score: Callable[[Examples], Scores]) -> float:
-    samples = job.config.samples
+def _evaluate(job: Job, dataset: Dataset, predictor: Predictor) -> float:
+    samples, unfamiliar = job.config.samples, unfamiliar_examples(job.config, dataset)
     seed_everything(job.config.seed)
-    val, test = score(dataset.val), score(dataset.test)
+    val, test = predictor.scores(dataset.val), predictor.scores(dataset.test)
     result = EvalRecord.of(dataset.task, val, test, nll=test.nll, ece=test.ece, samples=samples)
+    if unfamiliar:
+        result.unfamiliar = Novelty.of(*map(predictor.entropies, (unfamiliar, dataset.test)))
     result.write(job.folder / "eval.json")
     how = f"{samples} samples" if samples else "the file" if job.config.file else "posterior mean"
     row = [how, percent(val.error), percent(test.error), f"{test.nll:.4f}", f"{test.ece:.4f}"]
     print(f"\nEvaluated into {shown(job.home / 'eval.json')}\n")
     print_table(["prediction", "val error", "test error", "NLL", "ECE"], [row])
     print_parts({"test": test.metrics})
+    if novelty := result.unfamiliar:
+        print(
+            f"\nMean entropy: {novelty.test_entropy:.3f} nats on the test set, "
+            f"{novelty.entropy:.3f} on {novelty.examples:,} unfamiliar examples. "
+            f"AUROC: {novelty.auroc:.3f}."
+        )
     return val.error

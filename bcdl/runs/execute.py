@@ -52,6 +52,8 @@ def _torch_for(job: Job) -> Iterator[None]:
     import numpy as np
     import torch
 
+    from bcdl.training import team
+
     threads, flushing = torch.get_num_threads(), sys.float_info.min / 2 == 0
     # Shrinking variances become denormal, which is very slow. Threads inherit this as they start.
     torch.set_flush_denormal(True)
@@ -64,8 +66,11 @@ def _torch_for(job: Job) -> Iterator[None]:
             "torch": str(torch.__version__),
             "numpy": np.__version__,
         }
+        record.processes = team.size()
         torch.set_num_threads(record.threads)
-        yield
+        # Streams and CUDA graphs belong to the current device, wherever their tensors are.
+        with torch.cuda.device(record.device if record.device.startswith("cuda") else -1):
+            yield
     finally:
         torch.set_num_threads(threads)
         torch.set_flush_denormal(flushing)
@@ -76,7 +81,10 @@ def _device(name: str) -> str:
 
     gpus = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
     if name == "auto":
-        return "cuda" if gpus else "cpu"
+        fault = _fault_of("cuda") if gpus else None
+        if fault:
+            print(f"Note: using the CPU, as this build of torch cannot use the GPU. {fault}")
+        return "cuda" if gpus and not fault else "cpu"
     present = ["cpu", *(["cuda"] if gpus else []), *(f"cuda:{n}" for n in range(gpus))]
     present += ["mps"] if torch.backends.mps.is_available() else []
     require(
@@ -84,4 +92,17 @@ def _device(name: str) -> str:
         f"device={name} is not available to torch here. "
         f"Use {' or '.join(f'device={device}' for device in present)}.",
     )
+    fault = _fault_of(name)
+    require(not fault, f"This build of torch cannot use device={name}. {fault}")
     return name
+
+
+def _fault_of(device: str) -> str | None:
+    """torch calls a GPU available even if it has no kernels for it, so one is tried."""
+    import torch
+
+    try:
+        torch.ones(1, device=device).add(1).item()
+    except RuntimeError as error:
+        return str(error).partition("\n")[0]
+    return None

@@ -18,6 +18,7 @@ from bcdl.runs.terminal import shown
 from bcdl.storage import write_atomically
 from bcdl.tasks import Kind
 from bcdl.tasks.check import Check
+from bcdl.tasks.novelty import Novelty
 from bcdl.tasks.scores import Metrics, Scores
 from bcdl.tasks.task import Task
 
@@ -69,6 +70,7 @@ class JobRecord(Record):
     run: str | None = None  # the trained run that this job reads, relative to the job's folder
     seed: int | None = None
     threads: int | None = None
+    processes: int = 1
     device: str | None = None
     versions: dict[str, str] = {}
     data_hash: str | None = None
@@ -126,6 +128,7 @@ class TrainRecord(Measured):
     epoch_seconds: list[float]
     epochs: list[EpochRecord]
     threshold: float | None
+    score_name: str | None = None
     input_shape: list[int]
     pixels: bool
     feature_names: list[str] = []
@@ -141,6 +144,7 @@ class EvalRecord(Measured):
     nll: float
     ece: float
     samples: int = 0
+    unfamiliar: Novelty | None = None
 
 
 class StageRecord(_Checked):

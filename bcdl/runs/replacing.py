@@ -71,13 +71,13 @@ def publish(draft: Path, earlier: Iterable[Path], writer: str = "job") -> None:
 
 
 @contextmanager
-def drafted(folder: Path, writer: str) -> Iterator[Path]:
+def drafted(folder: Path, writer: str, earlier: Iterable[Path] = ()) -> Iterator[Path]:
     """A draft for files that are quickly made again: published if all goes well, else dropped."""
     with claimed(folder, writer):
         try:
             draft = new_draft(folder, writer)
             yield draft
-            publish(draft, (), writer)
+            publish(draft, earlier, writer)
         finally:
             for left in drafts(folder, writer):
                 shutil.rmtree(left, ignore_errors=True)

@@ -40,6 +40,8 @@ class Config(Settings):
     net: Group = field(default_factory=dict)
     data: Group = field(default_factory=dict)
     augment: Group = field(default_factory=dict)  # empty for none
+    optimizer: Group = field(default_factory=dict)  # empty for Adam
+    schedule: Group = field(default_factory=dict)  # empty for linear
     train: OpenRecipe = field(default_factory=OpenRecipe)
     teacher: Teacher = field(default_factory=Teacher)
     task: Kind | None = None  # inferred from the targets, if unset
@@ -48,7 +50,9 @@ class Config(Settings):
     )
     init: str | None = None
     tensorboard: bool = False
+    mlflow: bool = False
     samples: int = 0
+    unfamiliar: Group = field(default_factory=dict)  # a choice of `data`, by name, and its keys
     seed: int = 0
     device: str = "auto"
     threads: int | None = None
@@ -83,25 +87,28 @@ class Config(Settings):
 
 _OUT = ("out", "overwrite")
 _JOB = ("experiment", "seed", "device", "threads", "resume", *_OUT)
-_TRAIN = ("model", "net", "data", "augment", "task", "train", "init", "tensorboard")
+OPTIONAL_GROUPS = ("augment", "optimizer", "schedule")  # the default choice of each is empty
+LOGGERS = ("tensorboard", "mlflow")
+_TRAIN = ("model", "net", "data", *OPTIONAL_GROUPS, "task", "train", "init", *LOGGERS)
 _COMPRESS = (*(key.name for key in fields(Settings)), "metric", "teacher")
 
 # What each command takes on its command line.
 KEYS = {
     "train": (*_TRAIN, *_JOB),
     "compress": ("run", "init", "net", *_COMPRESS, "data", "augment", "task", *_JOB),
-    "eval": ("run", "file", "samples", "data", "task", *_JOB),
-    "run": (*_TRAIN, "samples", *_COMPRESS, *_JOB),
+    "eval": ("run", "file", "samples", "unfamiliar", "data", "task", *_JOB),
+    "run": (*_TRAIN, "samples", "unfamiliar", *_COMPRESS, *_JOB),
     "predict": ("file", "input", "decimal"),
     "inspect": ("file",),
     "export": ("file", "format", "prefix", *_OUT),
     "report": ("runs", *_OUT),
 }
 JOBS = ("train", "compress", "eval", "run")  # these keep a record, resume and sweep
-GROUPS = ("model", "net", "data", "augment", "experiment")
+GROUPS = ("model", "net", "data", *OPTIONAL_GROUPS, "experiment")
 PATHS = (
     *("out", "resume", "run", "runs", "file", "input", "init", "teacher.run"),
-    *("data.path", "data.root", "net.source", "teacher.net.source"),
+    *("data.path", "data.root", "unfamiliar.path", "unfamiliar.root"),
+    *("net.source", "model.source", "teacher.net.source", "teacher.model.source"),
 )
 
 

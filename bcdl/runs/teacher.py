@@ -52,7 +52,7 @@ def _own_config(config: Config) -> Config:
     method = teacher.model or {"_target_": f"{NoneLayer.__module__}.{NoneLayer.__name__}"}
     net = teacher.net or config.net
     own = replace(config, net=net, model=method, train=teacher.train, seed=teacher.seed)
-    return replace(own, init=None, tensorboard=False)
+    return replace(own, init=None, optimizer={}, schedule={}, tensorboard=False, mlflow=False)
 
 
 def _train(job: Job, dataset: Dataset) -> Path:

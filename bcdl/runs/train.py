@@ -1,11 +1,9 @@
 """`bcdl train`: a checkpoint, train.json and posterior.npz."""
 
 import io
-from collections.abc import Callable, Iterator
-from contextlib import closing
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -17,24 +15,28 @@ from tqdm import tqdm
 from bcdl.capture.calls import judged
 from bcdl.capture.lower import NoGraph, lower
 from bcdl.data.dataset import Dataset
-from bcdl.errors import printable, require
+from bcdl.errors import BcdlError, printable, require
 from bcdl.graph.program import Program
 from bcdl.methods.convert import noisy_layers
+from bcdl.methods.none import NoneLayer
 from bcdl.runs.build import build_model, seed_everything
+from bcdl.runs.checks import built, checked, parameters, target_of
 from bcdl.runs.datasets import Interface, example_of, job_dataset
 from bcdl.runs.job import Job
+from bcdl.runs.loggers import logged
 from bcdl.runs.records import (
     EpochRecord,
     TrainRecord,
 )
-from bcdl.runs.schema import Config, flatten
+from bcdl.runs.schema import OPTIONAL_GROUPS, Config, Group
 from bcdl.runs.terminal import command_line, dashed, percent, print_table, shown
 from bcdl.storage import write_atomically
 from bcdl.tasks.losses import Losses
 from bcdl.tasks.weighting import class_weights
-from bcdl.training.elbo import Epoch, fit
+from bcdl.training.elbo import fit
 from bcdl.training.metrics import evaluate, evaluating
 from bcdl.training.narrow import live_units
+from bcdl.training.optimizer import Rule
 from bcdl.training.recipe import Recipe
 
 _MOST_LINES = 40  # of epochs; a small table takes hundreds
@@ -59,10 +61,6 @@ def train(job: Job, dataset: Dataset) -> tuple[float, bool]:
     """Trains the job's net, unless that is done already. Returns its validation error, and whether
     it can have a file with its graph."""
     config = job.config
-    require(
-        not config.tensorboard or find_spec("tensorboard"),
-        "tensorboard=true needs TensorBoard. Run: pip install 'bcdl[tensorboard]'",
-    )
     if job.resumed and (job.folder / "checkpoint.pt").exists():
         config = replace(config, init=None)  # the checkpoint has taken its place
     model = build_model(config, dataset)
@@ -144,12 +142,14 @@ def fit_into(
         dataset.val,
         recipe,
         losses=losses_of(recipe, dataset),
+        rule=_rule(config.optimizer),
+        schedule=built(config.schedule, "schedule") if config.schedule else None,
         seed=config.seed,
         checkpoint=folder / "checkpoint.pt",
         live_units=live,
     )
     epochs = []
-    for epoch in _logged(progress, folder / "tensorboard") if config.tensorboard else progress:
+    for epoch in logged(progress, config, folder):
         epochs.append(epoch)
         if (recipe.epochs - len(epochs)) % -(-recipe.epochs // _MOST_LINES):
             continue
@@ -159,17 +159,22 @@ def fit_into(
             + (f"units {dashed(epoch.units.values())}  " if epoch.units else "")
             + f"{epoch.seconds:.1f} s"
         )
+    if len(epochs) < recipe.epochs:
+        print(f"Stopped early, and went back to epoch {len(epochs) - (recipe.patience or 0)}.")
     val, test = (evaluate(model, split, dataset.task) for split in (dataset.val, dataset.test))
     if val.at_chance and epochs:
         print(f"Note: {_AT_CHANCE}")
     interface = Interface.of_data(dataset)
+    # Tied layers train plainly, so the first layer may not have the method.
+    method = min(noisy_layers(model).values(), key=lambda layer: isinstance(layer, NoneLayer))
     result = TrainRecord.of(
         dataset.task,
         val,
         test,
         epoch_seconds=[epoch.seconds for epoch in epochs],
         epochs=[EpochRecord(**asdict(epoch)) for epoch in epochs],
-        threshold=next(iter(noisy_layers(model).values())).threshold,
+        threshold=method.threshold,
+        score_name=method.score_name,
         input_shape=interface.shape,
         pixels=dataset.signature.pixels,
         feature_names=interface.features,
@@ -181,18 +186,18 @@ def fit_into(
     return result
 
 
-def _logged(epochs: Iterator[Epoch], folder: Path) -> Iterator[Epoch]:
-    from torch.utils.tensorboard import SummaryWriter
-
-    # A resumed job yields its earlier epochs again, so TensorBoard is told to drop the old ones.
-    with closing(SummaryWriter(str(folder), purge_step=0)) as writer:
-        for epoch in epochs:
-            scalars = flatten(asdict(epoch))
-            for name, value in scalars.items():
-                if name != "epoch" and isinstance(value, int | float):
-                    writer.add_scalar(name.replace(".", "/", 1), value, epoch.epoch)
-            writer.flush()
-            yield epoch
+def _rule(group: Group) -> Rule | None:
+    if not group:
+        return None
+    target, options = target_of(group, "optimizer")
+    for key in ("lr", "weight_decay"):
+        require(key not in options, f"Give train.{key} in place of optimizer.{key}.")
+    rule = partial(target, **checked(options, parameters(target), "optimizer."))
+    try:
+        rule([torch.zeros(1)])
+    except ValueError as error:
+        raise BcdlError(f"optimizer: {error}.") from error
+    return rule
 
 
 @torch.no_grad()
@@ -210,12 +215,13 @@ def _write_posterior(path: Path, model: nn.Module) -> None:
 
 def _print_summary(job: Job, model: nn.Module, dataset: Dataset) -> None:
     record = job.record
-    choices = record.choices | ({} if job.config.augment else {"augment": None})
+    choices = record.choices | {g: None for g in OPTIONAL_GROUPS if not getattr(job.config, g)}
     chosen = "".join(f" {group}={name}" for group, name in choices.items() if name)
     print(f"Training{printable(chosen)} in {shown(job.home)}")
     print(
         f"Examples: {len(dataset.train):,} train, {len(dataset.val):,} validation, "
         f"{len(dataset.test):,} test. Device: {record.device}. Threads: {record.threads}."
+        + (f" Processes: {record.processes}." if record.processes > 1 else "")
     )
     weights = losses_of(job.config.train, dataset).weights
     weighted = (

@@ -2,11 +2,12 @@
 
 import io
 import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from bcdl.errors import BcdlError, require
 from bcdl.storage import write_atomically
@@ -31,13 +32,13 @@ def load(path: Path) -> dict[str, Any]:
     return state
 
 
-def restore(path: Path, model: nn.Module) -> dict[str, Any]:
-    """Loads the trained parameters into `model`, and returns the whole checkpoint."""
+@contextmanager
+def opened(path: Path) -> Iterator[dict[str, Any]]:
+    """Its state, to be loaded into a net."""
     state = load(path)
     try:
-        model.load_state_dict(state["model"])
+        yield state
     except RuntimeError as error:
         raise BcdlError(
             f"{path} does not fit the net, whose code or data must have changed: {error}"
         ) from error
-    return state

@@ -17,14 +17,15 @@ from bcdl.data.examples import Examples
 from bcdl.errors import BcdlError
 from bcdl.methods.base import NoisyLayer, total_kl
 from bcdl.methods.convert import constrain, freeze, noisy_layers
+from bcdl.methods.products import widened
 from bcdl.tasks.losses import Losses
 from bcdl.tasks.task import Task
-from bcdl.training import checkpoint as checkpoints
 from bcdl.training import trainer
-from bcdl.training.adam import Adam
 from bcdl.training.metrics import evaluate, evaluating
 from bcdl.training.narrow import Units, narrowed
+from bcdl.training.optimizer import Optimizer, Rule
 from bcdl.training.recipe import Recipe
+from bcdl.training.schedules import Linear, Schedule
 from bcdl.training.trainer import Objective, Plan
 
 _REMEDY = (
@@ -50,6 +51,8 @@ def fit(
     recipe: Recipe,
     *,
     losses: Losses | None = None,
+    rule: Rule | None = None,
+    schedule: Schedule | None = None,
     seed: int = 0,
     checkpoint: Path | None = None,
     live_units: Callable[[], Units] | None = None,
@@ -57,8 +60,12 @@ def fit(
     """Trains in place, and yields each epoch. If `checkpoint` exists, goes on from it."""
     if train.device.type == "cpu" and _takes_channels_last(model, train):
         train, val = (replace(part, channels_last=True) for part in (train, val))
-    plan = Plan(train, recipe.epochs, recipe.batch_size, (seed,), recipe.cuda_graphs)
-    objective = Elbo(model, plan, val, recipe, losses or Losses(Task()), live_units)
+    plan = Plan(
+        train, recipe.epochs, recipe.batch_size, (seed,), recipe.cuda_graphs, recipe.precision
+    )
+    objective = Elbo(
+        model, plan, val, recipe, losses or Losses(Task()), live_units, rule, schedule or Linear()
+    )
     told = 0
     for _ in trainer.train(objective, checkpoint):
         yield from objective.history[told:]
@@ -78,7 +85,10 @@ class Elbo(Objective):
         recipe: Recipe,
         losses: Losses,
         live_units: Callable[[], Units] | None,
+        rule: Rule | None,
+        schedule: Schedule,
     ) -> None:
+        self.schedule = schedule
         self.model, self.plan, self.val, self.recipe, self.losses = model, plan, val, recipe, losses
         self.live_units = live_units if recipe.remove_dead else None
         self.layers = noisy_layers(model)
@@ -88,6 +98,7 @@ class Elbo(Objective):
         self.warmup = usual_warmup if recipe.warmup_epochs is None else recipe.warmup_epochs
         self.kl_weight = torch.zeros((), device=val.device)
         self.history: list[Epoch] = []
+        self.best: dict[str, Any] = {}  # the model after its best epoch, if there is a patience
 
         means, variances, scales = _kinds_of_parameter(model)
         self.parameters = [*means, *variances, *scales]  # a checkpoint numbers them so
@@ -98,11 +109,23 @@ class Elbo(Objective):
             {"params": variances, "peak": recipe.variance_lr or recipe.lr},
             {"params": scales, "peak": recipe.scale_lr or recipe.lr},
         ]
-        self.optimizer = Adam(groups, val.device)
+        self.optimizer = Optimizer(groups, val.device, rule)
 
     @property
     def done(self) -> int:
         return len(self.history)
+
+    @property
+    def ended(self) -> bool:
+        best, patience = self._best_epoch, self.recipe.patience
+        return super().ended or bool(patience and best and self.done - best >= patience)
+
+    @property
+    def _best_epoch(self) -> int | None:
+        """While the KL's weight rises, the loss must be free to rise with it."""
+        settled = (epoch for epoch in self.history if epoch.epoch >= self.warmup)
+        best = min(settled, key=lambda epoch: epoch.val_nll, default=None)
+        return best.epoch if best else None
 
     def state(self) -> dict[str, Any]:
         moments = (self.optimizer.state.get(parameter) for parameter in self.parameters)
@@ -110,30 +133,32 @@ class Elbo(Objective):
             "model": self.model.state_dict(),
             "moments": {number: state for number, state in enumerate(moments) if state},
             "history": [vars(epoch) for epoch in self.history],
+            **({"best": self.best} if self.best else {}),
         }
 
-    def restore(self, checkpoint: Path) -> None:
-        state = checkpoints.restore(checkpoint, self.model)
+    def restore(self, state: dict[str, Any]) -> None:
+        self.model.load_state_dict(state["model"])
+        self.best = state.get("best", {})
         for number, moments in state["moments"].items():
             held = map_tensors(lambda moment: moment.to(self.val.device), moments)
             self.optimizer.state[self.parameters[number]] = held
         self.history = [Epoch(**epoch) for epoch in state["history"]]
 
     @contextmanager
-    def round(self) -> Iterator[tuple[Callable[..., Tensor], Adam]]:
+    def round(self) -> Iterator[tuple[Callable[..., Tensor], Optimizer]]:
         # Adam has no moments to slice before its first step.
         units = self.live_units() if self.live_units and self.done else {}
-        with narrowed(self.model.train(), self.optimizer, units):
+        with narrowed(self.model.train(), self.optimizer.rule, units):
             yield self._terms, self.optimizer
 
     def _terms(self, x: Tensor, y: Tensor) -> Tensor:
-        loss = self.losses.likelihood(judged(self.model, x), y)
+        loss = self.losses.likelihood(widened(judged(self.model, x)), y)
         divergence = total_kl(self.layers.values()) / len(self.plan.examples)
         return torch.stack([loss + self.kl_weight * divergence, loss.detach(), divergence.detach()])
 
     def rate(self, epochs: float) -> float:
         self.kl_weight.fill_(self.recipe.kl_weight * epochs / max(epochs, self.warmup))
-        return min(1, 2 * (1 - epochs / self.plan.epochs))  # holds for half the run, then falls
+        return self.schedule(epochs / self.plan.epochs)
 
     def after_step(self) -> None:
         constrain(self.model)
@@ -151,6 +176,10 @@ class Elbo(Objective):
         self.history.append(
             Epoch(self.done + 1, loss, divergence, scores.error, scores.nll, live, seconds)
         )
+        if self.recipe.patience and self._best_epoch == self.done:
+            self.best = copy.deepcopy(self.model.state_dict())
+        if self.ended and self.best:
+            self.model.load_state_dict(self.best)
         return f"epoch {self.done}/{self.plan.epochs}, validation {scores.error:.2f}%"
 
     def failure(self, step: int, positions: Tensor) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from bcdl.capture.calls import tensors_in
 from bcdl.graph.ops import Mask
 from bcdl.graph.program import Program
 from bcdl.graph.shrink import needed_units
@@ -66,7 +67,7 @@ def _narrowed(
     aside = []
     for parameter in layer.parameters():
         index = _index(parameter, *kept)
-        moments = [value for value in optimizer.state.get(parameter, {}).values() if value.dim()]
+        moments = [t for t in tensors_in(optimizer.state.get(parameter, {})) if t.dim()]
         for tensor in (parameter, *moments):
             aside.append((tensor, tensor.data, index))
             tensor.data = tensor.data[index].contiguous()

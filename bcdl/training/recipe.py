@@ -6,6 +6,9 @@ from typing import Literal
 
 from bcdl.errors import require
 
+# float16 would need its loss scaled, and the price of tuning joins the gradients unscaled.
+Precision = Literal["float32", "bfloat16"]
+
 
 @dataclass
 class Recipe:
@@ -20,10 +23,12 @@ class Recipe:
     # auto, balanced, or a weight for each class, in their order or by name
     class_weights: Literal["auto", "balanced"] | list[float] | dict[str, float] | None = None
     remove_dead: bool = True  # stop computing units once they are pruned
+    patience: int | None = None  # stop after so many epochs with no lower validation loss
+    precision: Precision = "float32"  # of the products; weights stay in float32
     cuda_graphs: bool = False
 
     def __post_init__(self) -> None:
-        for key in ("batch_size", "lr", "variance_lr", "scale_lr"):
+        for key in ("batch_size", "lr", "variance_lr", "scale_lr", "patience"):
             value = getattr(self, key)
             valid = value in (None, "auto") or 0 < value < inf
             require(valid, f"train.{key} must be above 0, not {value}.")

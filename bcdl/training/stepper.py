@@ -1,13 +1,16 @@
 """Optimiser steps that never wait for the device, replayed as a CUDA graph where there is one."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from bcdl.capture.calls import map_tensors, tensors_in
-from bcdl.training.adam import Adam
+from bcdl.training import team
+from bcdl.training.optimizer import Optimizer
+from bcdl.training.recipe import Precision
 
 _EAGER_STEPS = 2  # libraries allocate their workspaces in the first steps, which capture forbids
 
@@ -19,12 +22,18 @@ class Stepper:
     change nothing and count as `lost`, so the cause can be found afterwards.
     """
 
-    def __init__(self, loss: Callable[..., Tensor], optimizer: Adam, graphs: bool) -> None:
-        self.loss, self.optimizer = loss, optimizer
-        self.device = optimizer.param_groups[0]["params"][0].device
+    def __init__(
+        self,
+        loss: Callable[..., Tensor],
+        optimizer: Optimizer,
+        graphs: bool,
+        precision: Precision = "float32",
+    ) -> None:
+        self.loss, self.optimizer = team.shared(loss, optimizer.parameters), optimizer
+        self.device, self.precision = optimizer.device, precision
         self.failed, self.lost = torch.zeros(2, device=self.device).unbind()
         self.totals: Any = None
-        self.graphs = graphs and self.device.type == "cuda"
+        self.graphs = graphs and self.device.type == "cuda" and optimizer.fused and team.size() == 1
         self.graph: torch.cuda.CUDAGraph | None = None
         self.inputs: tuple[Any, ...] = ()
         self.calls = 0
@@ -44,13 +53,20 @@ class Stepper:
 
     def _step(self, *batch: Any) -> None:
         self.optimizer.forget_gradients()
-        terms = self.loss(*batch)
+        with self._autocast():
+            terms = self.loss(*batch)
         terms[0].backward()
-        terms = terms.detach()
+        terms = team.averaged(terms.detach())
         self.totals = terms.clone() if self.totals is None else self.totals.add_(terms)
         nothing = self.totals[0] * 0  # or NaN
         self.lost += torch.ne(nothing, nothing, out=self.failed)
         self.optimizer.update(skip=self.failed)
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        if self.precision == "float32":
+            return nullcontext()
+        # A CUDA graph must not keep a cast weight from one step to the next.
+        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
 
     def _capture(self, batch: tuple[Any, ...]) -> None:
         self.inputs = map_tensors(torch.clone, batch)

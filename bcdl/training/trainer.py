@@ -7,7 +7,7 @@ checkpoint, so a run resumes to the same bytes without any generator's state.
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,9 @@ from bcdl.data.examples import Source
 from bcdl.errors import BcdlError
 from bcdl.progress import progress
 from bcdl.training import checkpoint as checkpoints
-from bcdl.training.adam import Adam
+from bcdl.training import team
+from bcdl.training.optimizer import Optimizer
+from bcdl.training.recipe import Precision
 from bcdl.training.stepper import Stepper
 
 
@@ -31,6 +33,7 @@ class Plan:
     batch_size: int
     seeds: tuple[int, ...]  # the epoch's number goes after the first
     cuda_graphs: bool = False
+    precision: Precision = "float32"
     parts: int = 1  # rounds in an epoch
 
     @property
@@ -42,12 +45,16 @@ class Plan:
         return len(self.examples.in_order(self.batch_size))
 
     def batches(self, number: int) -> list[Tensor]:
-        """Seeds torch, and returns the positions of each of this round's batches."""
+        """Seeds torch, and returns this rank's positions in each of this round's batches."""
         epoch, part = divmod(number, self.parts)
         seeds = [seed % 2**64 for seed in (self.seeds[0], epoch, *self.seeds[1:])]
-        torch.manual_seed(int(np.random.SeedSequence(seeds).generate_state(1)[0]))
+        by_rank = np.random.SeedSequence(seeds).generate_state(team.size()).tolist()
+        torch.manual_seed(by_rank[0])
         order = torch.randperm(len(self.examples)).to(self.examples.device)
-        return self.examples.split(order, self.batch_size)[part :: self.parts]
+        if team.rank():  # all ranks draw the same order, and then each its own noise
+            torch.manual_seed(by_rank[team.rank()])
+        batches = self.examples.split(order, self.batch_size)[part :: self.parts]
+        return list(map(team.share_of, batches))
 
 
 class Objective(ABC):
@@ -61,15 +68,19 @@ class Objective(ABC):
     def done(self) -> int:
         """The rounds that have finished."""
 
+    @property
+    def ended(self) -> bool:
+        return self.done >= self.plan.rounds
+
     @abstractmethod
     def state(self) -> dict[str, Any]:
         """What a checkpoint holds."""
 
     @abstractmethod
-    def restore(self, checkpoint: Path) -> None: ...
+    def restore(self, state: dict[str, Any]) -> None: ...
 
     @abstractmethod
-    def round(self) -> AbstractContextManager[tuple[Callable[..., Tensor], Adam]]:
+    def round(self) -> AbstractContextManager[tuple[Callable[..., Tensor], Optimizer]]:
         """The next round's optimiser, and its loss, which is the first of a vector of terms."""
 
     @abstractmethod
@@ -101,28 +112,56 @@ def train(objective: Objective, checkpoint: Path | None = None) -> Iterator[None
             checkpoints.save(checkpoint, objective.state())
 
     if checkpoint and checkpoint.exists():
-        objective.restore(checkpoint)
+        with checkpoints.opened(checkpoint) as state:
+            objective.restore(state)
     else:
         save()
     yield
     steps = plan.steps_an_epoch
     done = objective.done * steps // plan.parts
+    team.send(objective, plan.examples.device)
     with progress(None, objective.description, plan.epochs * steps, initial=done) as bar:
-        for number in range(objective.done, plan.rounds):
-            began, batches = time.perf_counter(), plan.batches(number)
-            with objective.round() as (loss, optimizer):
-                step = Stepper(loss, optimizer, plan.cuda_graphs)
-                for index, positions in enumerate(batches):
-                    epochs = (number + (index + 0.5) / len(batches)) / plan.parts
-                    step(objective.rate(epochs), *objective.batch(positions))
-                    objective.after_step()
-                    bar.update()
-                    if step.failed.is_cpu and step.failed:  # elsewhere, asking means waiting
-                        break
-                if step.failed:
-                    first = step.calls - int(step.lost)
-                    raise BcdlError(objective.failure(first + 1, batches[first]))
-            word = objective.finish((step.totals / len(batches)).tolist(), began)
+        while not objective.ended:
+            began = time.perf_counter()
+            if team.size() > 1:
+                team.send(objective.state(), plan.examples.device)
+            word = objective.finish(_round(objective, bar.update), began)
             bar.set_postfix_str(word, refresh=False)
             save()
             yield
+
+
+def assist() -> None:
+    """Takes this rank's share of every round that rank 0 runs, until that sends nothing."""
+    torch.set_flush_denormal(True)
+    while (message := team.receive()) is not None:
+        if isinstance(message, Objective):
+            objective = message
+            continue
+        objective.restore(message)
+        with suppress(_NotFinite):  # rank 0 has seen it too, and tells
+            _round(objective, lambda: None)
+
+
+class _NotFinite(BcdlError):
+    pass
+
+
+def _round(objective: Objective, tick: Callable[[], Any]) -> list[float]:
+    """Returns the mean of each term of the loss."""
+    plan, number = objective.plan, objective.done
+    batches = plan.batches(number)
+    with objective.round() as (loss, optimizer):
+        with team.in_step():
+            step = Stepper(loss, optimizer, plan.cuda_graphs, plan.precision)
+            for index, positions in enumerate(batches):
+                epochs = (number + (index + 0.5) / len(batches)) / plan.parts
+                step(objective.rate(epochs), *objective.batch(positions))
+                objective.after_step()
+                tick()
+                if step.failed.is_cpu and step.failed:  # elsewhere, asking means waiting
+                    break
+        if step.failed:
+            first = step.calls - int(step.lost)
+            raise _NotFinite(objective.failure(first + 1, batches[first]))
+    return (step.totals / len(batches)).tolist()

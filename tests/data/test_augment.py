@@ -129,7 +129,7 @@ def test_compress_takes_a_name_or_a_function():
     x, sizes = torch.randn(50, 1, 6, 6), []
     options = {"data": (x, net(x).argmax(1)), "tune": bcdl.Tuning(1, lr=0.1), "max_bytes": 999}
     bcdl.compress(net, x[:1], augment=lambda x: sizes.append(len(x)) or x, **options)
-    assert sizes == [40]
+    assert set(sizes) == {40}
     for name, message in (("audio", "takes clips"), ("afine", "Did you mean affine")):
         with pytest.raises(bcdl.BcdlError, match=message):
             bcdl.compress(net, x[:1], augment=name, **options)

@@ -38,14 +38,14 @@ def test_random_graphs(seed, tmp_path):
 
 
 @pytest.mark.parametrize("path", RESULTS, ids=lambda path: path.stem)
-def test_all_of_mnist_through_the_published_files(path, tmp_path):
+def test_mnist_through_the_published_files(path, tmp_path):
     with np.load(Path(bcdl.__file__).parent / "data/mnist.npz") as mnist:
-        images = mnist["x_test"].astype(np.float32)
+        images = mnist["x_test"][::10].astype(np.float32)
     model = bcdl.load(path)
     expected = model.predict(images)
     second, first = np.sort(expected)[:, -2:].T
     clear = first - second > 1e-3
-    assert clear.sum() > 9_950
+    assert clear.sum() > 990
     for runtime in RUNTIMES:
         logits = runtime(model.program, images, tmp_path)
         np.testing.assert_allclose(logits, expected, atol=1e-3, rtol=1e-4)

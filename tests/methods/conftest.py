@@ -5,7 +5,11 @@ import torch
 from omegaconf import OmegaConf
 from torch import nn
 
-CONFIGS = sorted((Path(__file__).parents[2] / "conf" / "model").glob("*.yaml"))
+CONFIGS = sorted(
+    path
+    for path in (Path(__file__).parents[2] / "conf" / "model").glob("*.yaml")
+    if path.stem != "custom"
+)
 
 # All sizes differ, so that a swapped axis cannot pass.
 LAYERS = {

@@ -23,7 +23,7 @@ from report_jobs import (
 
 from bcdl.errors import BcdlError
 from bcdl.report.breakdown import breakdown
-from bcdl.report.canvas import styled
+from bcdl.report.canvas import Gallery, styled
 from bcdl.report.details import draw_details
 from bcdl.report.figures import score_histograms
 from bcdl.report.frontier import PUBLISHED_MNIST, Point, frontier, size_against_error
@@ -46,7 +46,7 @@ def colours(picture):
 
 def details_of(folder):
     with styled():
-        return draw_details(*join(read_jobs(folder)[0]))
+        return draw_details(*join(read_jobs(folder)[0]), Gallery(), "run")
 
 
 def test_the_frontier_holds_the_points_that_none_beats():
@@ -104,7 +104,7 @@ def test_a_folder_needs_a_job_but_not_a_finished_one(tmp_path):
     with pytest.raises(BcdlError, match="no jobs"):
         write_report(tmp_path, tmp_path)
     job(tmp_path / "a", "run", status="failed", error="No luck.")
-    for path in write_report(tmp_path, tmp_path):
+    for path in write_report(tmp_path, tmp_path)[:2]:
         assert b"No luck." in path.read_bytes()
 
 
@@ -155,7 +155,7 @@ def test_the_page_in_a_browser(tmp_path, browser):
     run(runs / "猫 & co", names=NAMES, layer=MARKUP, choices=odd, overrides=[MARKUP])
     amend(runs / "猫 & co" / "compress.json", test_metrics=recalls(**dict.fromkeys(NAMES, 75)))
     job(runs / "3", "run", status="failed", error=MARKUP)
-    report, _ = write_report(runs, tmp_path / "out")
+    report, *_ = write_report(runs, tmp_path / "out")
 
     page, requests, complaints = browser.new_page(), [], []
     page.on("request", lambda request: requests.append(request.url))

@@ -17,8 +17,9 @@ from report_jobs import (
 )
 
 from bcdl.report.jobs import read_jobs
+from bcdl.report.paper import as_latex
 from bcdl.report.results import group, join
-from bcdl.report.spreadsheet import as_csv
+from bcdl.report.spreadsheet import as_csv, summary_as_csv
 
 
 def table(folder):
@@ -149,20 +150,34 @@ def test_a_job_whose_model_was_overwritten_is_left_out(tmp_path):
     assert not any(result.compress for result in join(read_jobs(tmp_path)[0]))
 
 
-def test_the_last_columns_follow_the_task(tmp_path):
+def test_columns_follow_the_task(tmp_path):
     amend(run(tmp_path / "a") / "compress.json", test_metrics=recalls(a=100, b=60))
     regression(tmp_path / "b")
     fit, classes = lines(tmp_path)
-    assert list(fit)[-5:] == [
+    assert list(fit)[24:29] == [
         "task",
         "balanced_error",
         "file_balanced_error",
         "mean_r2",
         "file_mean_r2",
     ]
-    assert list(classes.values())[-5:] == ["classification", "", "20.0", "", ""]
+    assert list(classes.values())[24:29] == ["classification", "", "20.0", "", ""]
     assert (fit["task"], fit["ece"]) == ("regression", "")
     assert (float(fit["mean_r2"]), float(fit["file_mean_r2"])) == pytest.approx((0.8, 0.7))
+
+
+def test_the_summary_has_each_rows_mean_and_spread(tmp_path):
+    for seed, (before, size) in enumerate([(9000, 1000), (7000, 1200)]):
+        folder = run(tmp_path / str(seed), size, seed=seed, choices={"model": r"[50%_\end]"})
+        files = {"coded": before, "tuned": size}
+        stages = [{"name": name, "bytes": n, "estimate": False} for name, n in files.items()]
+        amend(folder / "compress.json", stages=stages)
+    (row,) = csv.DictReader(io.StringIO(summary_as_csv(table(tmp_path)).decode("utf-8-sig")))
+    assert (row["seeds"], row["untuned_bytes_mean"], row["bytes_mean"]) == ("2", "8000.0", "1100.0")
+    assert float(row["bytes_std"]) == pytest.approx(statistics.stdev([1000, 1200]))
+    latex = as_latex(table(tmp_path))
+    assert r"{[}50\%\_\textbackslash{}end{]} & lenet300 & mnist & 2 &" in latex
+    assert r"& $8{,}000 \pm 1{,}414$ & $1{,}100 \pm 141$ &" in latex
 
 
 def test_weights_without_a_run_or_a_graph_have_a_line(tmp_path):

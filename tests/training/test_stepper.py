@@ -8,7 +8,7 @@ from torch import nn
 from bcdl.data.examples import Examples
 from bcdl.methods.convert import constrain, convert, kl
 from bcdl.training import elbo
-from bcdl.training.adam import Adam
+from bcdl.training.optimizer import Optimizer
 from bcdl.training.recipe import Recipe
 from bcdl.training.stepper import Stepper
 
@@ -35,7 +35,9 @@ def test_steps_equal_those_of_plain_adamw(device):
             {"params": [*net[3].parameters()], "peak": 0.03, "weight_decay": 0.0},
         ]
 
-    step = Stepper(lambda x, y: F.cross_entropy(ours(x), y)[None], Adam(groups(ours), device), True)
+    step = Stepper(
+        lambda x, y: F.cross_entropy(ours(x), y)[None], Optimizer(groups(ours), device), True
+    )
     oracle, total = torch.optim.AdamW(groups(plain)), 0
     for rate in (1, 0.9, 0.5, 0.7, 0.2, 0.1):
         x, y = batch(8, device)
@@ -66,7 +68,7 @@ def test_a_cuda_graph_takes_the_steps_that_eager_mode_takes(method):
             return (F.cross_entropy(model(x.double()), y) + kl(model) / 100)[None].float()
 
         step = Stepper(
-            objective, Adam([{"params": [*model.parameters()], "peak": 0.01}], cuda), graphs
+            objective, Optimizer([{"params": [*model.parameters()], "peak": 0.01}], cuda), graphs
         )
         torch.manual_seed(1)
         for number, (x, y) in enumerate(batches):

@@ -1,0 +1,4 @@
+# RMSprop.
+_target_: torch.optim.RMSprop
+alpha: 0.99
+momentum: 0.0

@@ -1,0 +1,2 @@
+# The rate never falls.
+_target_: bcdl.training.schedules.Steps
