@@ -165,8 +165,11 @@ class _Graph:
 
     def parameters(self, weights: Weights) -> tuple[str, str]:
         # onnxruntime folds Cast and Mul into a constant when it loads the file. It keeps
-        # DequantizeLinear, and would run that on every call.
-        values = self.node("Cast", self.constant(narrowest(weights.values)), to=TensorProto.FLOAT)
+        # DequantizeLinear, and would run that on every call. OpenVINO takes a Cast of bytes
+        # straight to floats as leave to quantise the activations too.
+        values = self.constant(narrowest(weights.values))
+        for kind in (TensorProto.INT32, TensorProto.FLOAT):
+            values = self.node("Cast", values, to=kind)
         step = self.floats(along_channels(weights.step, weights.values.ndim))
         return self.node("Mul", values, step), self.floats(weights.bias)
 

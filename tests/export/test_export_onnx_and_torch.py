@@ -84,7 +84,7 @@ def test_onnxruntime_dequantises_when_it_loads(tmp_path):
         [node.op_type for node in onnx_format.load(file).graph.node]
         for file in (path, tmp_path / "loaded.onnx")
     )
-    assert stored.count("Cast") == 4
+    assert stored.count("Cast") == 2 * 4  # by way of int32, which OpenVINO folds too
     assert "Cast" not in loaded
     assert loaded.count("Mul") <= 1  # the scaling of pixels
 

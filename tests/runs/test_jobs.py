@@ -241,7 +241,7 @@ def test_every_experiment_runs(name):
     small = {"lenet300": "hidden=[8,6]", "mlp": "hidden=[8]", "lenet5": "widths=[2,3,8]"}
     values = yaml.safe_load(succeed("run", f"experiment={name}", "--cfg", "job"))
     keys = ["data.limit=32", "train.epochs=1", "tune.epochs=1", "max_bytes=null", "device=cpu"]
-    keys += ["threshold=3", "step=1"]  # which spares the searches
+    keys += ["step=1"]  # which spares calibration and a search
     for prefix, part in (("", values), ("teacher.", values["teacher"])):
         if part["net"]:
             kind = part["net"]["_target_"].rpartition(".")[2].lower()
