@@ -1,4 +1,5 @@
-"""What a file says about its model beside the computation: the task, names, the usual inputs.
+"""What a file says about its model beside the computation: the task, names, the usual inputs,
+and the ranges of its activations.
 
 Each function serves both directions. A reader passes blanks, which the decoder ignores.
 """
@@ -13,7 +14,8 @@ from bcdl.codec.text import Names
 from bcdl.errors import require
 from bcdl.graph import limits
 from bcdl.graph.ops import LogMel
-from bcdl.graph.program import Column, Program, Signature, Usual
+from bcdl.graph.program import Column, Program, Range, Signature, Usual
+from bcdl.graph.steps import MAX_CODE, code_of, step_of
 from bcdl.tasks import Kind
 from bcdl.tasks.task import Task
 
@@ -37,7 +39,8 @@ def code_program(coder: Coder, program: Program) -> Program:
     signature = replace(signature, columns=columns, usual=usual, rate=next(rates, 0))
     fits = not columns or signature.shape == (len(signature.feature_names),)
     require(fits, "each input needs a column")
-    return replace(program, signature=signature, task=task, keywords=keywords)
+    ranges = _code_ranges(coder, program) if coder.flag("ranges", bool(program.ranges)) else ()
+    return replace(program, signature=signature, task=task, keywords=keywords, ranges=ranges)
 
 
 def code_task(coder: Coder, name: Names, task: Task | None) -> Task | None:
@@ -76,3 +79,19 @@ def _code_usual(coder: Coder, usual: Usual | None) -> Usual:
     middle = coder.raw(_RANGE_BITS + 1, min(max(round(2 * (mean / unit - first)), 0), 63))
     require(width >= 0, "the usual range is empty")
     return Usual(first * unit, (first + middle / 2) * unit, (first + width) * unit)
+
+
+def _code_ranges(coder: Coder, program: Program) -> tuple[Range, ...]:
+    """Each end is 0, or a step whose code is told from that of the last such end on its side."""
+    codes = {"below": 0, "above": 0}
+
+    def reach(side: str, value: float) -> float:
+        if not coder.flag(side, value > 0):
+            return 0.0
+        codes[side] += coder.integer("reach", int(code_of(value)) - codes[side])
+        limits.within("a range's code", abs(codes[side]), MAX_CODE)
+        return float(step_of(codes[side]))
+
+    ranges = program.ranges or [Range(0, 0)] * len(program.shapes)
+    require(len(ranges) == len(program.shapes), "each value needs a range")
+    return tuple(Range(-reach("below", -low), reach("above", high)) for low, high in ranges)

@@ -19,6 +19,7 @@ Model = Program | State  # with its graph, or weights only
 # The log-odds that some decisions start from. In a file of a kilobyte, each header bit counts.
 USUAL_ODDS: dict[Any, int] = {
     **dict.fromkeys(["weights only", "reshaped", "unequal", "task option", "pool option"], -3),
+    "ranges": -5,
     **{(name, 0): -3 for name in ("distance", "dilation", "columns", "keywords")},
     **{(name, 0): -2 for name in ("groups", "activation", "kind", "unit", "low", "names")},
     **{("size", length): 2 for length in range(3)},

@@ -1,5 +1,6 @@
 """Runs a program in numpy."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,16 @@ from bcdl.graph.weights import Array
 _CHUNK_FLOATS = 1 << 23  # batches run in pieces of about this much working memory
 
 
-def predict(program: Program, *inputs: Array) -> Any:
-    """Outputs for a batch of floats for each input: one array, or a tuple if there are several."""
+def predict(
+    program: Program, *inputs: Array, watch: Callable[[int, Array], None] = lambda value, x: None
+) -> Any:
+    """Outputs for a batch of floats for each input: one array, or a tuple if there are several.
+    `watch` sees each value, with its number."""
+
+    def apply(index: int, xs: list[Array]) -> Array:
+        watch(index + 1, y := program.nodes[index].op.apply(*xs))
+        return y
+
     program.check_batches([x.shape for x in inputs])
     count, x = len(inputs[0]), inputs[0]
     if program.signature.layout == "channels_last":
@@ -22,9 +31,8 @@ def predict(program: Program, *inputs: Array) -> Any:
     outputs = tuple(np.empty((count, *shape), x.dtype) for shape in program.output_shapes)
     for start in range(0, count, chunk):
         rows = slice(start, start + chunk)
-        pieces = program.run(
-            [x[rows] for x in inputs], lambda index, xs: program.nodes[index].op.apply(*xs)
-        )
+        watch(0, inputs[0][rows])
+        pieces = program.run([x[rows] for x in inputs], apply)
         for output, piece in zip(outputs, pieces, strict=True):
             output[rows] = piece.reshape(output[rows].shape)
     return outputs if len(outputs) > 1 else outputs[0]

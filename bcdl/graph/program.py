@@ -6,6 +6,8 @@ from functools import cached_property
 from math import prod
 from typing import Literal, NamedTuple, TypeVar
 
+import numpy as np
+
 from bcdl.errors import require
 from bcdl.graph import ops
 from bcdl.graph.ops import Layer, Op, Shape, canonical
@@ -31,6 +33,13 @@ class Usual(NamedTuple):
 
     low: float
     mean: float
+    high: float
+
+
+class Range(NamedTuple):
+    """What a value reached on some data. It always holds 0."""
+
+    low: float
     high: float
 
 
@@ -83,6 +92,7 @@ class Program:
     output_shape: Shape
     task: Task | None = None  # None if the model came with no data, and nobody said
     keywords: tuple[str, ...] = ()  # the inputs' names, if the model takes them by keyword
+    ranges: tuple[Range, ...] = ()  # of every value, if they were measured for integer C
 
     @cached_property
     def shapes(self) -> list[Shape]:
@@ -143,6 +153,12 @@ class Program:
     def macs(self) -> int:
         """Multiply-adds for one example, counting zeros inside the matrices that remain."""
         return sum(op.weights.values.size * self.positions(i) for i, op in self.layers.items())
+
+    @property
+    def nonzero_macs(self) -> int:
+        """Those with a nonzero weight, which are all that integer C spends time on."""
+        layers = self.layers.items()
+        return sum(int(np.count_nonzero(op.weights.values)) * self.positions(i) for i, op in layers)
 
     def with_weights(self, weights: Mapping[int, Weights]) -> "Program":
         nodes = list(self.nodes)
