@@ -17,6 +17,7 @@ from bcdl.errors import BcdlError, FormatError, require
 from bcdl.graph import interpreter
 from bcdl.graph.limits import MAX_FILE_BYTES
 from bcdl.graph.program import Program
+from bcdl.graph.ranges import with_ranges
 from bcdl.graph.weights import Array
 from bcdl.storage import write_atomically
 from bcdl.tasks.check import Check
@@ -24,6 +25,8 @@ from bcdl.tasks.task import Task
 
 if TYPE_CHECKING:
     from torch import nn
+
+    from bcdl.export.integer import Firmware
 
 Module = TypeVar("Module", bound="nn.Module")
 
@@ -144,6 +147,16 @@ class CompressedModel:
         from bcdl.capture.module import ProgramModule
 
         return ProgramModule(self.program).eval()
+
+    def to_integer(self, examples: ArrayLike | None = None) -> "Firmware":
+        """Integer C, to write or to run in numpy. A file that holds no activation ranges needs a
+        batch of `examples`, as `predict` takes them, to measure those on."""
+        from bcdl.export.integer import Firmware
+
+        program = self.program
+        if examples is not None and not program.ranges and len(program.input_shapes) == 1:
+            program = with_ranges(program, np.asarray(examples))
+        return Firmware(program, self.content)
 
     def __repr__(self) -> str:
         if isinstance(self.stored, State):

@@ -1,10 +1,17 @@
 # Turn a .bcdl file into ONNX, C99, a torch program or safetensors.
 #
 # format=onnx writes model.onnx, format=c writes model.c and model.h, and format=torch writes
-# model.pt2, in `out`: by default a new folder under ./outputs. `prefix` starts the names in C.
-# A weights-only file takes format=safetensors, which writes model.safetensors.
+# model.pt2, in `out`: by default a new folder under ./outputs. `prefix` starts the names in C, and
+# `name` names its files. A weights-only file takes format=safetensors.
+#
+# integer=true makes C with no floats. With the data keys it also reports the error of that C.
+# A file that holds no activation ranges has them measured on that data, or else on MNIST.
 #
 # Examples:
 #   bcdl export file=model.bcdl format=onnx out=deploy
 #   bcdl export file=model.bcdl format=c prefix=digits out=firmware
-defaults: [schema, _self_]
+#   bcdl export file=model.bcdl format=c integer=true data=npz data.path=shapes.npz
+defaults:
+  - schema
+  - _self_
+  - data: null

@@ -1,42 +1,83 @@
 """`bcdl export`: a `.bcdl` file as ONNX, C, a torch program or safetensors."""
 
+import shutil
+from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 
 from bcdl.errors import require
+from bcdl.export.c.rendering import check_names
+from bcdl.export.footprint import Footprint
+from bcdl.export.integer import SHARED_FILES, file_names
+from bcdl.model import CompressedModel
 from bcdl.runs.files import open_model
 from bcdl.runs.folders import existing, output_folder, refuse_to_overwrite
 from bcdl.runs.replacing import drafted
 from bcdl.runs.schema import Config
-from bcdl.runs.terminal import print_table, shown
+from bcdl.runs.terminal import percent, print_table, shown
 
 _FORMATS = {
-    "onnx": ("bcdl.export.onnx", ["model.onnx"]),
-    "c": ("bcdl.export.c", ["model.c", "model.h"]),
-    "torch": ("bcdl.export.pt2", ["model.pt2"]),
-    "safetensors": ("bcdl.export.safetensors", ["model.safetensors"]),
+    "onnx": ("bcdl.export.onnx", ["{}.onnx"]),
+    "c": ("bcdl.export.c", ["{}.c", "{}.h"]),
+    "torch": ("bcdl.export.pt2", ["{}.pt2"]),
+    "safetensors": ("bcdl.export.safetensors", ["{}.safetensors"]),
 }
+_ONLY_FOR_C = {"prefix": "names C symbols", "name": "names C files", "integer": "is a kind of C"}
+
+Errors = dict[str, list[float]]
 
 
 def main(config: Config) -> None:
     model = open_model(config.file)
-    require(
-        config.format != "onnx" or find_spec("onnx"),
-        "format=onnx needs the onnx package. Run: pip install 'bcdl[onnx]'",
-    )
-    options = {} if config.prefix == Config.prefix else {"prefix": config.prefix}
-    require(config.format == "c" or not options, "prefix names C symbols, so it needs format=c.")
-    content = model.state if config.format == "safetensors" else model.program
-    writer, names = _FORMATS[config.format]
+    _check(config)
+    names = [name.format(config.name) for name in _FORMATS[config.format][1]]
+    names = list(file_names(config.name)) if config.integer else names
     with (
         output_folder(config.out, "export") as folder,
         drafted(folder, f"{config.format}_export") as draft,
     ):
         refuse_to_overwrite(existing(folder, names), config.overwrite)
-        footprint = import_module(writer).write(content, draft, **options)
+        write, errors = _writer(model, config)
+        options = {"prefix": config.prefix, "name": config.name} if config.format == "c" else {}
+        for path in existing(folder, SHARED_FILES if config.integer else ()):
+            shutil.copy2(path, draft)
+        footprint = write(draft, **options)
     for path in footprint.files:
-        print(f"Wrote {shown(folder / path.name)}")
+        print(f"Wrote {shown(folder / path.relative_to(draft))}")
     sizes = {".bcdl file": model.nbytes, "flash": footprint.flash, "peak RAM": footprint.ram}
     print()
     print_table(["", "bytes"], ([name, f"{size:,}"] for name, size in sizes.items()))
     print(f"\n{footprint.note}")
+    if errors:
+        print()
+        rows = ([name, *map(percent, row)] for name, row in errors.items())
+        print_table(["", "val error", "test error"], rows)
+
+
+def _check(config: Config) -> None:
+    require(
+        config.format != "onnx" or find_spec("onnx"),
+        "format=onnx needs the onnx package. Run: pip install 'bcdl[onnx]'",
+    )
+    for key, what in _ONLY_FOR_C.items():
+        unset = getattr(config, key) == getattr(Config, key)
+        require(unset or config.format == "c", f"{key} {what}, so it needs format=c.")
+    check_names(config.prefix, config.name)
+    require(
+        config.integer or not (config.data or config.task),
+        "Only integer C is measured on data. Add format=c integer=true, or leave the data out.",
+    )
+
+
+def _writer(model: CompressedModel, config: Config) -> tuple[Callable[..., Footprint], Errors]:
+    content = model.state if config.format == "safetensors" else model.program
+    if not config.integer:
+        return partial(import_module(_FORMATS[config.format][0]).write, content), {}
+    if model.program.ranges and not config.data:
+        return model.to_integer().write, {}
+
+    from bcdl.runs.firmware import measured  # data sets need torch
+
+    firmware, errors = measured(model, config)
+    return firmware.write, errors

@@ -66,6 +66,8 @@ def _of_program(program: Program) -> list[tuple[str, Sequence[int], Weights]]:
         print(f"Pruned away: {unused.sum():,} of {len(unused):,} input values")
     print(f"Gives: {', '.join(map(_shape, program.output_shapes))}")
     print(f"Work: {len(program.nodes):,} ops, {program.macs:,} multiply-adds")
+    if program.ranges:
+        print(f"For integer C: activation ranges, {program.nonzero_macs:,} nonzero multiply-adds")
     return [
         (f"{index} {type(layer).__name__}", layer.weights.values.shape, layer.weights)
         for index, layer in program.layers.items()

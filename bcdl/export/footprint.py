@@ -59,8 +59,8 @@ def narrowest(integers: Array) -> Array:
 
 
 def write_files(folder: Path, contents: Mapping[str, bytes | str]) -> list[Path]:
-    folder.mkdir(parents=True, exist_ok=True)
     for name, content in contents.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         write_atomically(folder / name, content)
     return [folder / name for name in contents]
 

@@ -1,5 +1,6 @@
 """`bcdl eval`: eval.json, for a trained run or a `.bcdl` file."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from math import prod
 
@@ -7,6 +8,7 @@ from torch import nn
 
 from bcdl.data.dataset import Dataset
 from bcdl.errors import require
+from bcdl.model import CompressedModel
 from bcdl.runs.build import seed_everything, trained_model
 from bcdl.runs.datasets import Interface, job_dataset, unfamiliar_examples
 from bcdl.runs.files import open_model
@@ -14,6 +16,7 @@ from bcdl.runs.job import Job
 from bcdl.runs.records import (
     EvalRecord,
 )
+from bcdl.runs.schema import Config
 from bcdl.runs.terminal import percent, print_parts, print_table, shown
 from bcdl.runs.trained import trained_run
 from bcdl.tasks.novelty import Novelty
@@ -27,15 +30,24 @@ def main(job: Job) -> float:
         model = trained_model(trained_run(str(job.config.run), "run"), dataset)
         return evaluate_model(job, model, dataset)
 
-    compressed, name = open_model(job.config.file), shown(job.config.file)
+    compressed = open_model(job.config.file)
+    dataset, task = data_for_file(compressed, job.config, lambda: job_dataset(job))
+    return _evaluate(job, dataset, Predictor.of_file(compressed, task))
+
+
+def data_for_file(
+    compressed: CompressedModel, config: Config, load: Callable[[], Dataset]
+) -> tuple[Dataset, Task]:
+    """Loads the config's data for the file's task, and refuses data that does not fit."""
+    name = shown(str(config.file))
     program, signature = compressed.program, compressed.program.signature
     require(
         len(program.input_shapes) == 1 and len(program.output_shape) <= 1,
         f"{name} takes several inputs or gives a map of outputs, and data sets here do not. "
         "Measure it in Python, with bcdl.load(FILE).predict.",
     )
-    job.config.task = job.config.task or (compressed.task.kind if compressed.task else None)
-    dataset = job_dataset(job)
+    config.task = config.task or (compressed.task.kind if compressed.task else None)
+    dataset = load()
     ends_in_chances = program.ends_in_softmax or program.ends_in_sigmoid
     task = compressed.task or Task(dataset.task.kind, probabilities=ends_in_chances)
     names = task.named(prod(program.output_shape))
@@ -59,7 +71,7 @@ def main(job: Job) -> float:
     if signature.pixels != dataset.signature.pixels:
         scaled = "the file" if signature.pixels else "the data"
         print(f"Note: only {scaled} is marked as pixels from 0 to 255. Values go in as stored.")
-    return _evaluate(job, dataset, Predictor.of_file(compressed, task))
+    return dataset, task
 
 
 def evaluate_model(job: Job, model: nn.Module, dataset: Dataset) -> float:

@@ -62,7 +62,9 @@ class Config(Settings):
     decimal: Literal["point", "comma"] | None = None
     runs: str = "outputs"
     format: Literal["onnx", "c", "torch", "safetensors"] = "onnx"
+    integer: bool = False
     prefix: str = "model"
+    name: str = "model"
     out: str | None = None
     overwrite: bool = False
     resume: str | None = None
@@ -100,7 +102,7 @@ KEYS = {
     "run": (*_TRAIN, "samples", "unfamiliar", *_COMPRESS, *_JOB),
     "predict": ("file", "input", "decimal"),
     "inspect": ("file",),
-    "export": ("file", "format", "prefix", *_OUT),
+    "export": ("file", "format", "integer", "prefix", "name", "data", "task", *_OUT),
     "report": ("runs", *_OUT),
 }
 JOBS = ("train", "compress", "eval", "run")  # these keep a record, resume and sweep

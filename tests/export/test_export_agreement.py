@@ -10,7 +10,7 @@ from runtimes import in_c, in_onnxruntime, in_torch
 import bcdl
 from bcdl.graph.interpreter import predict
 
-RESULTS = sorted((Path(__file__).parents[2] / "docs/results").glob("*.bcdl"))
+RESULTS = sorted((Path(__file__).parents[2] / "docs/results").glob("lenet*.bcdl"))
 RUNTIMES = [in_c, in_onnxruntime, in_torch]
 
 

@@ -1,15 +1,10 @@
 """A program as C99 that allocates nothing and needs only libm."""
 
 import re
-from math import prod
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
-from bcdl import __version__
-from bcdl.errors import require
-from bcdl.export.c import literals
 from bcdl.export.c.guide import guide
+from bcdl.export.c.rendering import check_names, templates
 from bcdl.export.c.schedule import (
     MAKES_ONE_CHANNEL,
     READS_ONE_CHANNEL,
@@ -25,34 +20,23 @@ from bcdl.graph.program import Program
 _POINTER_BYTES = 4  # on a 32-bit microcontroller
 
 
-def write(program: Program, folder: Path, prefix: str = "model") -> Footprint:
-    """Writes `model.c` and `model.h`. Every public name in them starts with `prefix`."""
+def write(program: Program, folder: Path, prefix: str = "model", name: str = "model") -> Footprint:
+    """Writes `name`.c and `name`.h. Every public name in them starts with `prefix`."""
     require_graph(program)
-    require(
-        re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", prefix),
-        f"The prefix {prefix!r} cannot start a C name. "
-        "Use an ASCII letter, then letters, digits or underscores, as in digit_net.",
-    )
+    check_names(prefix, name)
     stages, buffers, arena = schedule(program)
     arrays = {step.output.number: tables(step) for stage in stages for step in stage}
-    templates = Environment(
-        loader=PackageLoader(__name__, "."),
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-    templates.filters.update(real=literals.real, array=literals.array, text=literals.text)
-    templates.filters.update(kind=_kind, prod=prod, arguments=lambda s: _arguments(s, buffers))
-    templates.tests["by_channel"] = lambda step: isinstance(step.op, MAKES_ONE_CHANNEL)
+    environment = templates()
+    environment.filters.update(kind=_kind, arguments=lambda s: _arguments(s, buffers))
+    environment.tests["by_channel"] = lambda step: isinstance(step.op, MAKES_ONE_CHANNEL)
     inputs, outputs = port_names(program)
     read = {buffers[x.number].base for stage in stages for step in stage for x in step.inputs}
     parameters = [f"const float *{x}" for x in inputs] + [f"float *{y}" for y in outputs]
     shapes = program.input_shapes[1:] + program.output_shapes[1:]
     described = guide(program)
     sources = {
-        name: templates.get_template(f"{name}.jinja").render(
-            version=__version__,
+        f"{name}.{suffix}": environment.get_template(f"model.{suffix}.jinja").render(
+            name=name,
             prefix=prefix,
             signature=program.signature,
             names=program.output_names,
@@ -65,7 +49,7 @@ def write(program: Program, folder: Path, prefix: str = "model") -> Footprint:
             tables=arrays,
             arena=arena,
         )
-        for name in ("model.c", "model.h")
+        for suffix in "ch"
     }
     names = sum(len(name.encode()) + 1 + _POINTER_BYTES for name in program.output_names)
     return Footprint(

@@ -1,5 +1,6 @@
 """What the header tells its reader about the inputs and outputs."""
 
+from dataclasses import replace
 from textwrap import wrap
 
 import numpy as np
@@ -14,8 +15,8 @@ from bcdl.tasks.task import Task
 _WIDTH = 94  # a line of 100, less the comment's marks
 
 
-def guide(program: Program) -> list[list[str]]:
-    """Paragraphs for comments, each a list of lines."""
+def guide(program: Program, outputs: str = "logits", as_logits: bool = False) -> list[list[str]]:
+    """Paragraphs for comments, each a list of lines. `outputs` names their array."""
     paragraphs = []
     unused = unused_inputs(program)
     if rate := program.signature.rate:
@@ -28,13 +29,14 @@ def guide(program: Program) -> list[list[str]]:
         paragraphs.append(['Features, in their own units. "column=value" is 1 or 0.', *listing])
     for name, mask in zip(port_names(program)[0], unused, strict=True):
         if mask.any():
-            count = f"{mask.sum()} of the {mask.size} floats of {name}"
+            count = f"{mask.sum()} of the {mask.size} values of {name}"
             effect = "were pruned away. Any finite value there gives the same outputs:"
             paragraphs.append(wrap(f"{count} {effect}", _WIDTH) + wrap(_runs(mask), _WIDTH))
     if task := program.task:
+        task = replace(task, probabilities=False) if as_logits else task
         place = "class {}" if task.kind == "binary" else "output {}"
         if np.prod(program.output_shape) == len(task.names) and task.kind != "binary":
-            place = "logits[{}]"
+            place = outputs + "[{}]"
         listing = [f"{place.format(i)}: {quoted(name)}" for i, name in enumerate(task.names)]
         paragraphs.append([*wrap(_reading(task, len(program.output_shape)), _WIDTH), *listing])
     return paragraphs

@@ -18,8 +18,8 @@ def real(value: float) -> str:
     return {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}.get(digits, f"{digits}f")
 
 
-def array(values: Array, name: str) -> str:
-    """The definition of a constant array."""
+def array(values: Array, name: str, mark: str = "FLASH") -> str:
+    """The definition of a constant array. The macro `mark` keeps it in flash."""
     is_float = values.dtype.kind == "f"
     kind, spell, width = ("float", real, 6) if is_float else (f"{values.dtype}_t", str, 20)
     lines = (
@@ -27,7 +27,7 @@ def array(values: Array, name: str) -> str:
         for start in range(0, len(values), width)
     )
     body = ",\n    ".join(lines)
-    return f"static const {kind} {name}[{len(values)}] = {{\n    {body}\n}};"
+    return f"static const {kind} {name}[{len(values)}] {mark} = {{\n    {body}\n}};"
 
 
 def text(name: str) -> str:

@@ -1,0 +1,40 @@
+"""What both kinds of C export share: their templates' filters, and the rules for names."""
+
+import re
+from math import prod
+
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
+
+from bcdl import __version__
+from bcdl.errors import require
+from bcdl.export.c import literals
+
+_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
+# The folder is on the include path, so a header of such a name would hide the C library's.
+_SYSTEM_HEADERS = ("stdint", "stddef", "stdio", "stdlib", "string", "math", "inttypes", "features")
+
+
+def check_names(prefix: str, name: str) -> None:
+    remedy = "Use an ASCII letter, then letters, digits or underscores, as in digit_net."
+    require(_NAME.fullmatch(prefix), f"The prefix {prefix!r} cannot start a C name. {remedy}")
+    require(_NAME.fullmatch(name), f"The name {name!r} cannot name C files. {remedy}")
+    require(
+        name.lower() not in _SYSTEM_HEADERS, f"{name}.h is the C library's. Choose another name."
+    )
+
+
+def templates(package: str = "bcdl.export.c", folder: str = ".") -> Environment:
+    """Those in a package's folder, and then the float export's."""
+    loaders = [PackageLoader(package, folder), PackageLoader("bcdl.export.c", ".")]
+    environment = Environment(
+        loader=ChoiceLoader(loaders),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters.update(
+        real=literals.real, array=literals.array, text=literals.text, prod=prod
+    )
+    environment.globals["version"] = __version__
+    return environment

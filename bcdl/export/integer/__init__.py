@@ -1,0 +1,97 @@
+"""A program as C99 with no floats, which reads its weights from flash as it goes."""
+
+from hashlib import sha256
+from os import PathLike
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from bcdl.export.c.guide import guide
+from bcdl.export.c.rendering import check_names, templates
+from bcdl.export.footprint import Footprint, write_files
+from bcdl.export.integer import sizes
+from bcdl.export.integer.cells import BYTE, Buffer
+from bcdl.export.integer.layout import Layout
+from bcdl.export.integer.lowering import lower
+from bcdl.graph.program import Program
+from bcdl.graph.weights import Array
+
+# They make the folder a CMake project and an Arduino library, for all the models in it. So any
+# that is there already stays.
+SHARED_FILES = ("CMakeLists.txt", "library.properties")
+_MANTISSA_BITS = 24
+_MAX_SHIFT = 62
+
+
+class _Trial(NamedTuple):
+    """The self-test's inputs come from a linear congruential generator, so they take no flash."""
+
+    rounds: int = 3
+    fading: int = 2  # bits, from one input to the next
+    multiplier: int = 1664525
+    increment: int = 1013904223
+
+    def inputs(self, buffer: Buffer) -> Array:
+        state, states = 0, []
+        for _ in range(self.rounds * buffer.size):
+            states.append(state := (state * self.multiplier + self.increment) % 2**32)
+        cells = np.reshape(states, (self.rounds, -1)) >> 32 - 8 * buffer.kind.itemsize
+        cells += buffer.limits[0]
+        return (cells >> self.fading * np.arange(self.rounds)[:, None]).astype(buffer.kind)
+
+
+def file_names(name: str) -> dict[str, str]:
+    """A model's own files, each with its template."""
+    return {
+        f"{name}.c": "model.c",
+        f"{name}.h": "model.h",
+        f"{name}_self_test.c": "self_test.c",
+        f"examples/{name}_self_test/{name}_self_test.ino": "self_test.ino",
+    }
+
+
+class Firmware:
+    """`twin` runs it in numpy. `flash` and `ram` are estimates for a Cortex-M0, in bytes."""
+
+    def __init__(self, program: Program, content: bytes = b"") -> None:
+        """`program` must hold its ranges. `content` is its file, whose hash goes in the header."""
+        self.twin = lower(program)
+        self.layout = Layout(self.twin)
+        self._sha256 = content and sha256(content).hexdigest()
+        self.flash, self.ram = sizes.flash(self.layout), sizes.ram(self.layout)
+
+    def write(
+        self, folder: str | PathLike[str], prefix: str = "model", name: str = "model"
+    ) -> Footprint:
+        """Every public name in C starts with `prefix`, and each source file's with `name`."""
+        check_names(prefix, name)
+        twin, layout, trial = self.twin, self.layout, _Trial()
+        environment = templates(__name__, "templates")
+        environment.filters["cell"] = lambda kind: "uint8_t" if kind == BYTE else "short_t"
+        values = {
+            **vars(layout),
+            "prefix": prefix,
+            "name": name,
+            "sha256": self._sha256,
+            "twin": twin,
+            "kind": twin.steps[0].target.kind,
+            "scratch": layout.memory.size,
+            "names": twin.program.output_names,
+            "guide": guide(twin.program, "outputs", as_logits=twin.left_off),
+            "fixed_point": _fixed_point(twin.gains, twin.offsets),
+            "trial": trial,
+            "expected": twin.predict_int(trial.inputs(twin.input)).ravel(),
+        }
+        shared = {path: path for path in SHARED_FILES if not Path(folder, path).exists()}
+        sources = {
+            path: environment.get_template(f"{template}.jinja").render(values)
+            for path, template in (file_names(name) | shared).items()
+        }
+        return Footprint(write_files(Path(folder), sources), self.flash, self.ram, sizes.NOTE)
+
+
+def _fixed_point(gains: Array, offsets: Array) -> dict[str, list[int]]:
+    shifts = np.clip(_MANTISSA_BITS - np.frexp(gains)[1], 0, _MAX_SHIFT)
+    numbers = {"multipliers": np.ldexp(gains, shifts), "shifts": shifts, "offsets": offsets}
+    return {name: [round(value) for value in values.tolist()] for name, values in numbers.items()}

@@ -1,0 +1,151 @@
+"""The step that does nearly everything: a sparse convolution, a max pool, a rescale and a clamp.
+
+A dense layer is one on a map of 1 x 1. Averages, scales and copies are ones with simple weights.
+"""
+
+from dataclasses import dataclass, replace
+from math import inf, prod
+
+import numpy as np
+
+from bcdl.export.integer.cells import NOWHERE, Grid, View
+from bcdl.export.integer.fixed import LIMIT, Rescale
+from bcdl.export.integer.steps import Step
+from bcdl.graph import ops
+from bcdl.graph.ops import Pair, Shape
+from bcdl.graph.weights import Array, Weights
+
+NO_POOL = ops.Pool("max", (1, 1), (1, 1))
+_FEWEST_SUMS = 32  # in a tile; with fewer, decoding a weight takes longer than using it
+_OUTPUT_TOP = 1 << 20  # the largest that an output could be, in its own units
+
+
+@dataclass(frozen=True, eq=False)
+class Layer(Step):
+    """`conv` has whole weights, and reads `cell * spacing - zero` on `grid`."""
+
+    grid: Grid
+    spacing: int
+    zero: int
+    conv: ops.Conv
+    pool: ops.Pool
+    rescale: Rescale
+    low: int
+    high: int
+
+    @property
+    def unpooled(self) -> Shape:
+        return self.conv.shape(self.grid.shape)
+
+    @property
+    def shape(self) -> Shape:
+        return self.pool.shape(self.unpooled)
+
+    def sums(self, tile: Shape) -> Shape:
+        """The rows and columns of sums behind a tile of outputs."""
+        axes = zip(tile, self.pool.stride, self.pool.kernel, strict=True)
+        return tuple((outputs - 1) * stride + kernel for outputs, stride, kernel in axes)
+
+    @property
+    def tiles(self) -> list[Pair]:
+        """From the smallest: parts of a row, then bands of rows. Each evens out the last tile."""
+        _, height, width = self.shape
+        parts = sorted({(1, -(-width // n)) for n in range(1, width + 1)})
+        return parts + sorted({(-(-height // n), width) for n in range(1, height)})
+
+    def tile(self, room: int) -> Pair:
+        """The largest whose sums fit these bytes."""
+        fitting = [tile for tile in self.tiles if 4 * prod(self.sums(tile)) <= room]
+        return fitting[-1] if fitting else self.tiles[0]
+
+    @property
+    def work(self) -> int:
+        return 4 * prod(self.sums(self.tile(4 * _FEWEST_SUMS)))
+
+    def apply(self, x: Array) -> Array:
+        # In float64 these sums are exact, and far faster.
+        sums = self.conv.apply(x[:, self.grid.places] * float(self.spacing) - self.zero)
+        sums = sums if self.pool == NO_POOL else self.pool.apply(sums)
+        return np.clip(self.rescale.apply(sums.astype(np.int64)), self.low, self.high)
+
+
+@dataclass(frozen=True, eq=False)
+class Draft:
+    """A layer in real numbers, which the ops after it may still join."""
+
+    x: View
+    conv: ops.Conv
+    pool: ops.Pool = NO_POOL
+    low: float = -inf
+    high: float = inf
+
+    @classmethod
+    def copy(cls, x: View, kernel: Pair = (1, 1)) -> "Draft":
+        """Or, with a `kernel`, the mean over it."""
+        channels = len(x.places)
+        ones, step = np.ones((channels, 1, *kernel), np.int64), np.array([1 / prod(kernel)])
+        return cls(x, ops.Conv(Weights(ones, step, np.zeros(channels)), groups=channels))
+
+    @property
+    def is_clamped(self) -> bool:
+        return (self.low, self.high) != (-inf, inf)
+
+    def scaled(self, op: ops.Affine) -> "Draft":
+        old, scale = self.conv.weights, op.scale.astype(np.float64)
+        values = old.values * np.sign(scale).astype(np.int64).reshape(-1, 1, 1, 1)
+        weights = Weights(values, old.step * np.abs(scale), old.bias * scale + op.shift)
+        return replace(self, conv=replace(self.conv, weights=weights))
+
+    def output_scale(self) -> float:
+        """One at which no output can be large, whatever the input."""
+        weights, x = self.conv.weights, self.x
+        largest = max(abs(cell - x.zero) for cell in x.buffer.limits) * x.scale
+        sums = np.abs(weights.values).sum((1, 2, 3)) * weights.step.astype(np.float64) * largest
+        return float(np.float32((sums + np.abs(weights.bias)).max() / _OUTPUT_TOP)) or 1.0
+
+    def step(self, y: View, at: int = 0) -> Layer:
+        x, (grid, conv) = self.x, _on_grid(self.conv, self.x)
+        old = conv.weights
+        # Padding stands for 0, so next to it the zero must come off each cell. Pixels have theirs
+        # at 127.5. Elsewhere the bias takes it.
+        spacing = 2 if conv.padded and not np.isclose(x.zero, round(x.zero), 0, 0.1) else 1
+        zero = round(x.zero * spacing) if conv.padded else 0
+        largest = max(abs(cell * spacing - zero) for cell in x.buffer.limits)
+        values, coarser = _summable(old.values, LIMIT // largest)
+        bounds = np.abs(values).sum((1, 2, 3)) * largest
+        factors = old.step.astype(np.float64) * coarser * x.scale / spacing / y.scale
+        terms = old.bias.astype(np.float64) / y.scale
+        if not conv.padded:
+            terms -= values.sum((1, 2, 3)) * factors * x.zero
+        factors = np.where(bounds > 0, factors, (factors * (bounds > 0)).max())
+        top = min(y.buffer.limits[1], _OUTPUT_TOP)
+        rescale = Rescale.of(bounds, factors, terms, old.bias_step / y.scale, y.zero, top)
+        conv = replace(conv, weights=Weights(values, np.ones(1), np.zeros(len(values))))
+        clamp = y.cell(self.low), y.cell(self.high)
+        return Layer(
+            (x.buffer,), y.buffer, at, grid, spacing, zero, conv, self.pool, rescale, *clamp
+        )
+
+
+def _on_grid(conv: ops.Conv, x: View) -> tuple[Grid, ops.Conv]:
+    """Moves each column of weights to where its channel lies."""
+    grid, channels = x.grid()
+    if np.array_equal(channels, np.arange(grid.shape[0])):
+        return grid, conv
+    old = conv.weights.values
+    values = np.zeros((len(old), grid.shape[0], *conv.kernel), np.int64)
+    rows = len(old) // conv.groups
+    for channel in np.flatnonzero(channels != NOWHERE):
+        group, column = divmod(channel, old.shape[1])
+        among = slice(group * rows, (group + 1) * rows)
+        values[among, channels[channel]] += old[among, column]
+    return grid, replace(conv, weights=replace(conv.weights, values=values), groups=1)
+
+
+def _summable(values: Array, most: int) -> tuple[Array, int]:
+    """The weights on a step so many times coarser that no row's magnitudes add up past `most`."""
+    coarser, rounded = 1, values.astype(np.int64)
+    while np.abs(rounded).sum((1, 2, 3)).max() > most:
+        coarser *= 2
+        rounded = np.rint(values / coarser).astype(np.int64)
+    return rounded, coarser

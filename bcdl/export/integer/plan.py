@@ -1,0 +1,73 @@
+"""A program as integer steps, and the numpy twin that runs them."""
+
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bcdl.errors import require
+from bcdl.export.integer.cells import Buffer
+from bcdl.export.integer.steps import Step
+from bcdl.graph.limits import working_floats
+from bcdl.graph.program import Program
+from bcdl.graph.weights import Array
+
+_CHUNK_CELLS = 1 << 21  # batches run in pieces of about this much working memory
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """An input cell is `raw * gains + offsets`, rounded. Both hold one value, or one for each."""
+
+    program: Program
+    steps: list[Step]
+    input: Buffer
+    gains: Array
+    offsets: Array
+    output: Buffer
+    output_scale: float
+    left_off: bool  # whether the program ends in a softmax or sigmoid that the steps leave off
+
+    @property
+    def takes_raw(self) -> bool:
+        """Whether the data's own integers are the input, as pixels and audio samples are."""
+        return bool((self.gains == 1).all() and not self.offsets.any())
+
+    def quantize(self, raw: ArrayLike) -> Array:
+        """As `model_quantize`, for a batch."""
+        batch = np.asarray(raw, np.float32)
+        self.program.check_batches([batch.shape])
+        with np.errstate(over="ignore", invalid="ignore"):
+            cells = batch.reshape(len(batch), self.input.size) * self.gains + self.offsets
+        low, high = self.input.limits
+        cells = np.fmin(np.fmax(cells, low), high)
+        return np.trunc(cells + np.copysign(np.float32(0.5), cells)).astype(self.input.kind)
+
+    def predict_int(self, inputs: Array) -> Array:
+        """As `model_predict_int`, bit for bit, for a batch."""
+        require(
+            inputs.dtype == self.input.kind,
+            f"This model takes {self.input.kind}, not {inputs.dtype}. Call quantize first.",
+        )
+        self.program.check_batches([inputs.shape])
+        inputs = inputs.reshape(len(inputs), self.input.size)
+        outputs = np.empty((len(inputs), self.output.size), np.int32)
+        chunk = max(1, _CHUNK_CELLS // working_floats(self.program))
+        for start in range(0, len(inputs), chunk):
+            outputs[start : start + chunk] = self._run(inputs[start : start + chunk])
+        return outputs.reshape(len(inputs), *self.program.output_shape)
+
+    def predict(self, raw: ArrayLike) -> Array:
+        """Real outputs for a batch of raw values: logits, where a softmax was left off."""
+        return self.predict_int(self.quantize(raw)) * np.float32(self.output_scale)
+
+    def _run(self, inputs: Array) -> Array:
+        memory = {self.input: inputs}
+        for step in self.steps:
+            cells = step.apply(*(memory[source].astype(np.int64) for source in step.sources))
+            if step.target not in memory:
+                memory[step.target] = np.empty((len(inputs), step.target.size), step.target.kind)
+            count = prod(cells.shape) // len(inputs)
+            memory[step.target][:, step.at : step.at + count] = cells.reshape(len(inputs), count)
+        return memory[self.output]

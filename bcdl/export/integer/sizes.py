@@ -1,0 +1,138 @@
+"""The flash and RAM of integer C once it is linked for a Cortex-M0 at -Os, without a compiler.
+
+Tables and scratch are known exactly. The bytes of each piece of code, and of stack, are fitted by
+scripts/fit_sizes.py to what arm-none-eabi-gcc 12.2 makes of random nets. They err on the high side,
+so that budgets hold.
+"""
+
+from collections import Counter
+from math import prod
+
+from bcdl.export.integer.layout import Layout
+from bcdl.export.integer.spectrum import Spectrum
+from bcdl.export.integer.steps import Lookup
+
+NOTE = (
+    "Flash and RAM are estimates for a Cortex-M0 at -Os, with code and stack. "
+    "Neither counts the caller's input and outputs."
+)
+_POINTER = 4
+_NEAR = 256  # a larger number takes more than one instruction to load
+_SPARE_CODE, _SPARE_STACK = 25, 14  # a byte is added for so many, for nets unlike those of the fit
+_CODE = {
+    "columns": 16,
+    "far scratch": 2,
+    "field": 2,
+    "gain_bits": 16,
+    "group_rows": 26,
+    "int16 product": 19,
+    "layer": 20,
+    "lookup": 70,
+    "loop": 3,
+    "norm": 286,
+    "overhang height": 40,
+    "overhang width": 50,
+    "padded columns": 39,
+    "padded loop": 51,
+    "padded rows": 29,
+    "places": 18,
+    "pool": 66,
+    "pools": 36,
+    "quotient": 15,
+    "ragged pool": 112,
+    "repeats": 16,
+    "rows": 9,
+    "several layers": 56,
+    "spectrum": 650,
+    "split height": 41,
+    "split width": 18,
+    "start": 270,
+    "sum": 80,
+    "tiles": 32,
+    "uint8 product": 11,
+    "wide pool": 114,
+}
+_STACK = {
+    "columns": 4,
+    "far scratch": 4,
+    "group_rows": 8,
+    "int16 product": 8,
+    "lift": 4,
+    "overhang height": 8,
+    "padded columns": 4,
+    "padded rows": 4,
+    "places": 12,
+    "pools": 8,
+    "ragged pool": 12,
+    "signed field": 24,
+    "spectrum": 24,
+    "split height": 16,
+    "split width": 8,
+    "start": 84,
+    "sum": 8,
+    "wide pool": 12,
+}
+
+
+def flash(layout: Layout) -> int:
+    code = _total(_CODE, code_pieces(layout))
+    return tables(layout) + code + code // _SPARE_CODE
+
+
+def ram(layout: Layout) -> int:
+    stack = _total(_STACK, stack_pieces(layout))
+    return layout.memory.size + stack + stack // _SPARE_STACK
+
+
+def _total(sizes: dict[str, int], pieces: Counter[str]) -> int:
+    return sum(size * pieces[piece] for piece, size in sizes.items())
+
+
+def tables(layout: Layout) -> int:
+    table, steps = layout.table, [call.step for call in layout.calls]
+    fields = sum(kind.itemsize for kind in table.types.values())
+    row = (-(-fields // _POINTER) + 1 + bool(layout.pools)) * _POINTER
+    lookups = sum(step.table.nbytes for step in steps if isinstance(step, Lookup))
+    sound = sum(s.cosines.nbytes + 2 * len(s.op.edges) for s in steps if isinstance(s, Spectrum))
+    return layout.stream.nbytes + row * len(table.rows) + lookups + sound
+
+
+def code_pieces(layout: Layout) -> Counter[str]:
+    table = layout.table
+    pieces = Counter(call.kind for call in layout.calls)
+    pieces.update(
+        {
+            "start": 1,
+            "field": len(table.types),
+            "signed field": sum(kind.name in ("int8", "int16") for kind in table.types.values()),
+            "several layers": len(table.rows) > 1,
+            "far scratch": len(layout.calls) * (layout.memory.size >= _NEAR),
+            "divide": "norm" in pieces,
+            "places": layout.needs_places,
+            "pools": bool(layout.pools),
+            "tiles": table.uses("sums") and max(row["sums"] for row in table.rows) > 1,
+            **{f"split {side}": table.splits(side) for side in ("height", "width")},
+            **{f"overhang {side}": table.overhangs(side) for side in ("height", "width")},
+            **{name: table.uses(name) for name in ("group_rows", "repeats", "gain_bits")},
+        }
+    )
+    for loop in layout.loops:
+        (rows, columns), (_, height, width) = loop.sums, loop.taps
+        pieces["quotient"] += sum(prod(loop.taps) > n > 1 for n in {width, height * width})
+        pieces["kernel"] += height * width > 1
+        if loop.axes:
+            pieces.update({"padded loop": 1, "padded rows": rows > 1, "lift": loop.zero != 0})
+            pieces["padded columns"] += columns > 1
+        else:
+            pieces.update({"loop": 1, f"{loop.kind} product": loop.unrolled, "rows": rows > 1})
+            pieces["columns"] += columns > loop.unrolled
+    for pool in layout.pools:
+        pieces["ragged pool" if pool.within else "pool" if pool.unrolled else "wide pool"] += 1
+    return pieces
+
+
+def stack_pieces(layout: Layout) -> Counter[str]:
+    """Functions take turns on the stack, so only their kinds count, and not their number."""
+    pieces = code_pieces(layout)
+    leaves = () if pieces["tiles"] else ("loop", "uint8 product", "int16 product")  # push nothing
+    return Counter(piece for piece in +pieces if piece not in leaves)

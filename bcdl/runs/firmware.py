@@ -1,0 +1,34 @@
+"""Integer C for a file and its data: its activations' ranges, and the error that it will have."""
+
+from dataclasses import replace
+
+import torch
+import yaml
+
+from bcdl.capture.calls import as_array
+from bcdl.export.integer import Firmware
+from bcdl.graph.ranges import SAMPLE
+from bcdl.model import CompressedModel
+from bcdl.runs.datasets import load_dataset
+from bcdl.runs.eval import data_for_file
+from bcdl.runs.schema import CONF, Config
+from bcdl.training.metrics import evaluate_file, scored
+
+
+def measured(model: CompressedModel, config: Config) -> tuple[Firmware, dict[str, list[float]]]:
+    """With the validation and test errors of the file, and of its integer C."""
+    if "_target_" not in config.data:
+        config.data = yaml.safe_load((CONF / "data" / "mnist.yaml").read_bytes()) | config.data
+    dataset, task = data_for_file(model, config, lambda: load_dataset(config))
+    examples, _ = dataset.train.as_stored().at_most(SAMPLE).batch(slice(None))
+    firmware = model.to_integer(as_array(examples))
+    twin, splits = firmware.twin, (dataset.val, dataset.test)
+    its_task = replace(task, probabilities=task.probabilities and not twin.left_off)
+    scores = {
+        ".bcdl file": [evaluate_file(model, split, task) for split in splits],
+        "integer C": [
+            scored(lambda x: torch.from_numpy(twin.predict(x)), split.as_stored(), its_task)
+            for split in splits
+        ],
+    }
+    return firmware, {name: [score.error for score in row] for name, row in scores.items()}
