@@ -41,6 +41,9 @@ def compress(
     teacher: nn.Module | None = None,
     max_bytes: int | None = None,
     max_error_increase: float | None = None,
+    max_flash: int | None = None,
+    max_ram: int | None = None,
+    max_macs: int | None = None,
     threshold: float | None = None,
     step: float | None = None,
     bits: int | None = None,
@@ -69,6 +72,9 @@ def compress(
         teacher: The model that `tune.distill` imitates; by default `model` itself.
         max_bytes: Find the most accurate file of at most this length.
         max_error_increase: Find the smallest file within this many percentage points.
+        max_flash: As `max_bytes`, for integer C once linked for a Cortex-M0 at -Os, code included.
+        max_ram: The most bytes of RAM that it may take there, stack included.
+        max_macs: The most multiply-adds with a nonzero weight, for one example.
         threshold: Prune where the method's score reaches this.
         step: The rounding step, in posterior standard deviations.
         bits: A fixed width for every weight, in place of `step`.
@@ -77,8 +83,8 @@ def compress(
             applies it to every batch, for the teacher too. The targets stay as they are.
     """
     require(isinstance(model, nn.Module), f"Pass a torch module, not a {type(model).__name__}.")
-    budgets = max_bytes, max_error_increase
-    settings = Settings(threshold, step, bits, *budgets, weights_only, tune or Tuning())
+    budgets, for_c = (max_bytes, max_error_increase), (max_flash, max_ram, max_macs)
+    settings = Settings(threshold, step, bits, *budgets, weights_only, tune or Tuning(), *for_c)
     distils = settings.tune.distill
     require(teacher is None or distils, "A teacher needs tune=Tuning(distill=...) above 0.")
     require(data is None or calibration is None, "Give data or calibration, not both.")

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from bcdl.compression.judge import Judge
+from bcdl.compression.limits import Limits, load, spelled
 from bcdl.compression.settings import Settings
 from bcdl.compression.subject import Subject
-from bcdl.errors import BcdlError, require
+from bcdl.errors import BcdlError
 from bcdl.model import CompressedModel
 from bcdl.tasks.check import Check, Worst, losses_by_part
 
@@ -21,11 +22,13 @@ class Candidate(NamedTuple):
     made: Subject  # with each layer's origin
     file: CompressedModel
     decoded: Subject  # what is judged
+    used: dict[str, int]  # of each limit
 
     @classmethod
-    def of(cls, subject: Subject) -> "Candidate":
-        file = CompressedModel(subject.encode().content)
-        return cls(subject, file, subject.with_stored(file.stored))
+    def of(cls, subject: Subject, limits: Limits) -> "Candidate":
+        file = CompressedModel(limits.ranged(subject).encode().content)
+        decoded = subject.with_stored(file.stored)
+        return cls(subject, file, decoded, limits.used(decoded, file.nbytes))
 
 
 def acceptable(subject: Subject, judge: Judge, best: float) -> bool:
@@ -44,13 +47,10 @@ def choose(candidates: Mapping[str, Candidate], settings: Settings, judge: Judge
     neither, the smallest that is about as good as the best."""
     subjects = {name: c.decoded for name, c in candidates.items() if not c.decoded.is_constant}
     sizes = {name: candidates[name].file.nbytes for name in subjects}
-    if max_bytes := settings.max_bytes:
-        smallest = min(sizes.values())
-        subjects = {name: each for name, each in subjects.items() if sizes[name] <= max_bytes}
-        require(
-            subjects,
-            f"No working model fits in max_bytes={max_bytes}. The nearest was {smallest} bytes.",
-        )
+    loads = {name: load(candidates[name].used, settings.limits) for name in subjects}
+    if min(loads.values()) > 1:
+        raise BcdlError(_missed(candidates[min(loads, key=loads.__getitem__)].used, settings))
+    subjects = {name: each for name, each in subjects.items() if loads[name] <= 1}
     if judge is None:
         return next(iter(subjects))
 
@@ -73,7 +73,7 @@ def choose(candidates: Mapping[str, Candidate], settings: Settings, judge: Judge
         subjects = {
             name: each for name, each in subjects.items() if judge.increase(each) <= allowed
         }
-    if max_bytes:
+    if settings.size_limits:
         return min(subjects, key=rank)
     if allowed is not None:
         return min(subjects, key=lambda name: (rank(name)[0], sizes[name]))
@@ -83,6 +83,13 @@ def choose(candidates: Mapping[str, Candidate], settings: Settings, judge: Judge
     best = min(map(judge.points, faithful.values()))
     good = (name for name, each in faithful.items() if acceptable(each, judge, best))
     return min(good, key=sizes.__getitem__)
+
+
+def _missed(used: Mapping[str, int], settings: Settings) -> str:
+    missed = {key: most for key, most in settings.limits.items() if used[key] > most}
+    given = " and ".join(f"{key}={most}" for key, most in missed.items())
+    took = spelled({key: used[key] for key in missed})
+    return f"No working model fits in {given}. The nearest was {took}."
 
 
 def last_check(subject: Subject, judge: Judge | None, allowed: float | None) -> Check:
@@ -116,7 +123,7 @@ def warnings_of(check: Check, settings: Settings) -> Iterator[str]:
             "more, on more data, or with less weight on the KL (train.kl_weight)."
         )
     elif check.verdict == "worse":
-        keys = ("max_bytes", "bits", "step", "threshold", "max_error_increase")
+        keys = (*settings.limits, "bits", "step", "threshold", "max_error_increase")
         given = [f"{key}={value}" for key in keys if (value := getattr(settings, key)) is not None]
         cause = " and ".join(given) or "too little data to choose on"
         yield (

@@ -14,9 +14,12 @@ from bcdl.compression.calibrated import calibrated, calibration_of
 from bcdl.compression.choice import Candidate, choose, last_check, warnings_of
 from bcdl.compression.goal import Goal, task_of
 from bcdl.compression.judge import Judge
+from bcdl.compression.limits import Limits
+from bcdl.compression.narrowing import narrowed
 from bcdl.compression.own_module import OwnModule
 from bcdl.compression.plain import Pruned, prune, round_plainly
 from bcdl.compression.prune import Trained
+from bcdl.compression.quantize import Quantizer, rounded
 from bcdl.compression.settings import Settings
 from bcdl.compression.subject import Graph, Subject
 from bcdl.compression.tuned import Tuned
@@ -29,6 +32,7 @@ from bcdl.methods.copying import copy_of
 from bcdl.model import CompressedModel
 from bcdl.tasks.check import Check
 
+_NARROWING_BITS = 8  # RAM depends on the shapes, so any fine rounding serves to find it
 _USUAL_SAMPLE = 10_000  # examples that the usual range of inputs is measured on
 
 
@@ -88,17 +92,18 @@ def run(
     train = data.train if data else None
     task, is_known = task_of(original, dense, example, train, goal)
     trained = Trained.of(model, dense.with_task(task if is_known else None))
-    judge = None
+    limits, judge = Limits.of(settings, dense, train), None
     if data:
         judge = Judge(original, task, goal, data.val, None if train is data.val else train)
 
     pruned, step, candidates = prune(trained, settings, judge, train), None, {}
     # Without labels, the plain file would only take time, and lose to the calibrated one.
     if not (data and data.unlabelled and _calibrates(trained, settings, data)):
-        step, plain = round_plainly(pruned.quantizer, settings, judge)
-        candidates["plain"] = Candidate.of(plain)
+        narrow = _within_ram(trained, pruned.quantizer, limits)
+        step, plain = round_plainly(narrow, settings, judge, limits)
+        candidates["plain"] = Candidate.of(plain, limits)
     if data and judge:
-        job = Tuned(settings, judge, data.train, teacher, seed, checkpoint)
+        job = Tuned(settings, limits, judge, data.train, teacher, seed, checkpoint)
         _add_fitted(candidates, trained, pruned, data, job)
 
     chosen = choose(candidates, settings, judge)
@@ -120,6 +125,19 @@ def in_float32(frozen: nn.Module, device: torch.device) -> nn.Module:
     return copy_of(frozen).float().to(device)
 
 
+def _within_ram(trained: Trained, quantizer: Quantizer, limits: Limits) -> Quantizer:
+    """For the files that are not tuned, and so lose their channels all at once."""
+    if "max_ram" not in limits.most:
+        return quantizer
+
+    def rounding(subject: Subject) -> Subject:
+        return rounded(quantizer.scaled(steps, subject))
+
+    steps = quantizer.width_steps(_NARROWING_BITS)
+    narrow = narrowed(quantizer.subject, limits.most["max_ram"], limits, rounding)
+    return Quantizer(trained, narrow.shrunk(), quantizer.data)
+
+
 def _add_fitted(
     candidates: dict[str, Candidate], trained: Trained, pruned: Pruned, data: Data, job: Tuned
 ) -> None:
@@ -130,8 +148,10 @@ def _add_fitted(
         # These meet an error budget themselves, and start best from a net that lost nothing.
         pruned = prune(trained, replace(settings, max_error_increase=None), judge, data.train)
     if calibrates:
-        calibration = calibration_of(pruned.quantizer.subject, data.train, settings, job.seed)
-        candidates["calibrated"] = Candidate.of(calibrated(calibration, settings, judge))
+        narrow = _within_ram(trained, pruned.quantizer, job.limits).subject
+        calibration = calibration_of(narrow, data.train, settings, job.seed)
+        found = calibrated(calibration, settings, judge, job.limits)
+        candidates["calibrated"] = Candidate.of(found, job.limits)
     if tunes:
         candidates["tuned"] = job.file(pruned.quantizer, calibration, candidates)
 
@@ -169,7 +189,7 @@ def _notes(
         )
     if judge and "tuned" in candidates and chosen == "plain":
         loser, kept = candidates["tuned"], candidates[chosen]
-        steered = settings.max_bytes or settings.max_error_increase is not None
+        steered = settings.limits or settings.max_error_increase is not None
         change = "a lower" if loser.file.nbytes < kept.file.nbytes else "a higher"
         yield (
             f"The {chosen} file is kept. The fine-tuned one took {loser.file.nbytes:,} bytes and "

@@ -7,6 +7,7 @@ from math import inf
 import numpy as np
 
 from bcdl.compression.judge import Judge
+from bcdl.compression.limits import Limits
 from bcdl.compression.prune import Trained
 from bcdl.compression.quantize import Quantizer
 from bcdl.compression.settings import Settings
@@ -49,20 +50,17 @@ def prune(trained: Trained, settings: Settings, judge: Judge | None, data: Sourc
 
 
 def round_plainly(
-    quantizer: Quantizer, settings: Settings, judge: Judge | None
+    quantizer: Quantizer, settings: Settings, judge: Judge | None, limits: Limits
 ) -> tuple[float | None, Subject]:
     """The step, in posterior standard deviations, and the result."""
     factor = settings.step
     if settings.bits is not None:
         quantised = quantizer.by_width(settings.bits)
     else:
-        if factor is None and settings.max_bytes:
-            factor = _finest_within(quantizer, settings.max_bytes)
-        elif factor is None and judge:
-            factor = last_passing(
-                FACTORS, lambda f: harmless(quantizer.by_deviation(f), judge, settings)
-            )
-        factor = factor or _BLIND_FACTOR
+        if factor is None:
+            factor = 0.0 if settings.size_limits else _usual_factor(quantizer, settings, judge)
+            if limits.most:
+                factor = _finest_within(quantizer, limits, [f for f in FACTORS if f >= factor])
         quantised = quantizer.by_deviation(factor)
     _require_alive(quantised, f"step={factor}", "Lower the step, or train on more data")
     return factor, quantised
@@ -96,14 +94,20 @@ def last_passing(options: Sequence[float], passes: Callable[[float], bool]) -> f
     return options[safe]
 
 
-def _finest_within(quantizer: Quantizer, max_bytes: int) -> float:
+def _usual_factor(quantizer: Quantizer, settings: Settings, judge: Judge | None) -> float:
+    if judge is None:
+        return _BLIND_FACTOR
+    return last_passing(FACTORS, lambda f: harmless(quantizer.by_deviation(f), judge, settings))
+
+
+def _finest_within(quantizer: Quantizer, limits: Limits, factors: list[float]) -> float:
     """If no step fits, the coarsest that leaves a working net."""
 
     def fits_or_is_dead(factor: float) -> bool:
         subject = quantizer.by_deviation(factor)
-        return subject.is_constant or len(subject.encode().content) <= max_bytes
+        return subject.is_constant or limits.fit(subject)
 
-    factor = last_passing(FACTORS[::-1], fits_or_is_dead)
+    factor = last_passing(factors[::-1], fits_or_is_dead)
     dead = quantizer.by_deviation(factor).is_constant
     return FACTORS[max(0, FACTORS.index(factor) - dead)]
 

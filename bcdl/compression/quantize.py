@@ -70,10 +70,12 @@ class Quantizer:
             steps[key] = float(tried[np.argmin(misses)])
         return steps
 
-    def scaled(self, steps: Mapping[Key, float]) -> Subject:
-        """The same function, with its values in units of these steps but not yet rounded."""
-        weights, heads = {}, self.subject.heads
-        for key, old in self.subject.weights.items():
+    def scaled(self, steps: Mapping[Key, float], subject: Subject | None = None) -> Subject:
+        """The same function, with its values in units of these steps but not yet rounded. Another
+        `subject` must have the shapes of its own."""
+        subject = subject or self.subject
+        weights, heads = {}, subject.heads
+        for key, old in subject.weights.items():
             peak = float(np.abs(old.values).max())
             width = max(steps[key], _SNAPPING * peak / MAX_MAGNITUDE)
             step = old.step * width
@@ -86,7 +88,7 @@ class Quantizer:
                 bias_step = float(np.abs(old.bias).max(initial=0)) / levels
                 bias_step = min(bias_step, usual) if key in heads else bias_step
             weights[key] = FloatWeights(old.values / width, step, old.bias, bias_step or usual)
-        return self.subject.with_weights(weights)
+        return subject.with_weights(weights)
 
 
 def largest(bits: int | None) -> int:

@@ -8,6 +8,8 @@ from typing import get_args
 from bcdl.errors import require
 from bcdl.training.recipe import Precision
 
+_LIMITS = ("max_bytes", "max_flash", "max_ram", "max_macs")
+
 
 @dataclass
 class Tuning:
@@ -25,6 +27,7 @@ class Tuning:
     dropout: float = 0.0  # the probability of zeroing each input value
     cuda_graphs: bool = False
     precision: Precision = "float32"  # of the products
+    augment: bool = True  # false keeps augmentation to training, for a file with no room for it
 
     def __post_init__(self) -> None:
         for key in ("epochs", "batch_size"):
@@ -57,13 +60,32 @@ class Settings:
     max_error_increase: float | None = None  # percentage points, on validation data
     weights_only: bool = False  # store the state dict, and no graph
     tune: Tuning = field(default_factory=Tuning)
+    # Of integer C, linked for a Cortex-M0 at -Os, with its code and its stack.
+    max_flash: int | None = None
+    max_ram: int | None = None
+    max_macs: int | None = None  # multiply-adds with a nonzero weight, for one example
+
+    @property
+    def limits(self) -> dict[str, int]:
+        """Those that were given, by their keys."""
+        return {key: value for key in _LIMITS if (value := getattr(self, key)) is not None}
+
+    @property
+    def size_limits(self) -> dict[str, int]:
+        """Those that every weight counts against, and that a file should therefore fill."""
+        return {key: value for key, value in self.limits.items() if key in _LIMITS[:2]}
 
     def __post_init__(self) -> None:
         require(isinstance(self.tune, Tuning), "tune must be a bcdl.Tuning.")
         require(self.threshold is None or not isnan(self.threshold), "threshold must be a number.")
-        for key in ("step", "max_bytes"):
+        for key in ("step", *_LIMITS):
             value = getattr(self, key)
             require(value is None or 0 < value < inf, f"{key} must be above 0, not {value}.")
+        require(
+            not self.weights_only or self.limits.keys() <= {"max_bytes"},
+            "max_flash, max_ram and max_macs are budgets for C, which a weights-only file cannot "
+            "be exported to. Leave weights_only out, or give max_bytes.",
+        )
         bits, increase = self.bits, self.max_error_increase
         require(bits is None or bits in range(2, 17), f"bits must be from 2 to 16, not {bits}.")
         require(bits is None or self.step is None, "Give step or bits, not both.")

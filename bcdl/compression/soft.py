@@ -29,8 +29,15 @@ class SoftWeights(nn.Module):
     bias_step: Tensor
 
     def __init__(
-        self, old: Weights, hard: bool, price: float, limit: int, lookup: bool = False
+        self,
+        old: Weights,
+        hard: bool,
+        price: float,
+        limit: int,
+        lookup: bool = False,
+        use_price: float = 0.0,
     ) -> None:
+        """A nonzero costs `price` for its bits, and `use_price` for its multiply-adds."""
         super().__init__()
         self.hard, self.limit, self.lookup = hard, limit, lookup
         step, bias_step = (
@@ -44,7 +51,7 @@ class SoftWeights(nn.Module):
         self.register_buffer("step", _tensor(step))
         self.register_buffer("bias_step", _tensor(bias_step))
         cost = _relative_cost(old.values)
-        self.register_buffer("price", _tensor(price * cost))
+        self.register_buffer("price", _tensor(price * cost + use_price))
         # A doubled step saves a bit of each nonzero, whatever its place costs.
         nonzero = np.abs(old.values) > 0.5
         self.width_price = _WIDTH_PRICE / np.average(cost, weights=nonzero + 1e-6)

@@ -5,7 +5,7 @@ shapes. Those weights and the price are all the state there is, so a checkpoint 
 rounds get cheaper as units die. Polishing is the same with the integers fixed, and so no price.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,6 +18,8 @@ from torch import Tensor
 from bcdl.capture.calls import Inputs, map_tensors
 from bcdl.compression import budget
 from bcdl.compression.fixed import BIAS_RATE, GAIN_RATE, FixedWeights
+from bcdl.compression.limits import Limits, spelled
+from bcdl.compression.narrowing import narrowed
 from bcdl.compression.quantize import rounded
 from bcdl.compression.reference import Reference
 from bcdl.compression.settings import Tuning
@@ -40,6 +42,7 @@ _TRAVEL, _RATES = 100, (0.03, 0.3)  # the usual rate is _TRAVEL / updates, withi
 _WEIGHT_RATE, _WIDTH_RATE = 0.7, 0.1  # of the weights and of the steps' logs, against the usual
 _DEAD_BELOW = 0.15  # a row or column with no larger |q| has settled at zero
 _FEWEST_UPDATES = 4  # in a round, as Adam starts anew in each
+_FIRST_MAC_SHARE = 0.5  # of the price of size, for a weight that is used as often as the average
 _TRIM_FROM = 0.8  # of the run; what is cut by then can still be made up for
 
 
@@ -48,6 +51,8 @@ class Tuner:
     start: Subject  # values in units of their steps, not yet rounded
     outline: list[float]  # tells a checkpoint of this net from another's
     options: Tuning
+    limits: Limits
+    size_limits: Mapping[str, int]  # those of them that the price of size follows
     train: Source
     yardstick: Yardstick
     model: Reference  # on `train`
@@ -59,13 +64,16 @@ class Tuner:
     # A search runs several times, and finds each run again by its first price.
     runs: dict[float, dict[str, Any]] = field(default_factory=dict)
 
-    def run(self, price: float, max_bytes: int | None, checkpoint: Path | None) -> Subject:
-        """The tuned and rounded subject. With `max_bytes`, the price follows the size."""
-        return rounded(self._trained(_Tuning(self, price, max_bytes), checkpoint), limit=self.limit)
+    def run(self, price: float, checkpoint: Path | None) -> Subject:
+        """The tuned and rounded subject, steered to the limits."""
+        return self.rounded(self._trained(_Tuning(self, price, self.limits), checkpoint))
+
+    def rounded(self, subject: Subject) -> Subject:
+        return rounded(subject, limit=self.limit)
 
     def polish(self, checkpoint: Path | None) -> Subject:
         """`start` holds whole numbers, and keeps them. The result's biases are not yet rounded."""
-        subject = self._trained(_Polishing(self, 0.0, None), checkpoint)
+        subject = self._trained(_Polishing(self, 0.0, Limits()), checkpoint)
         weights = subject.weights.items()
         return subject.with_weights({key: replace(w, step=snap(w.step)) for key, w in weights})
 
@@ -94,18 +102,20 @@ def _agree(stored: list[float], outline: list[float]) -> bool:
 class _Tuning(Objective):
     description = "fine-tuning"
 
-    def __init__(self, tuner: Tuner, price: float, max_bytes: int | None) -> None:
-        self.tuner, self.first_price, self.max_bytes = tuner, price, max_bytes
+    def __init__(self, tuner: Tuner, price: float, limits: Limits) -> None:
+        self.tuner, self.first_price, self.limits = tuner, price, limits
         options = self.options = tuner.options
         plan = Plan(tuner.train, options.epochs, options.batch_size, (tuner.seed, 1))
         most_parts = max(1, plan.steps_an_epoch // _FEWEST_UPDATES)
-        parts = min(most_parts, -(-budget.ROUNDS // options.epochs)) if max_bytes else 1
+        parts = min(most_parts, -(-budget.ROUNDS // options.epochs)) if limits.most else 1
         self.plan = replace(
             plan, cuda_graphs=options.cuda_graphs, precision=options.precision, parts=parts
         )
         self.usual_rate = float(np.clip(_TRAVEL / (plan.epochs * plan.steps_an_epoch), *_RATES))
         self.subject = tuner.start.renumbered()
         self.run: dict[str, Any] = {"round": 0, "price": price, "sizes": []}
+        if "max_macs" in limits.most:
+            self.run |= {"mac_price": price * _FIRST_MAC_SHARE, "macs": []}
 
     @property
     def done(self) -> int:
@@ -160,8 +170,12 @@ class _Tuning(Objective):
         tuner, rounds = self.tuner, self.plan.rounds
         hard = (self.done + 0.5) / rounds >= _SOFT_SHARE or self.done + 1 == rounds
         options = hard, self.run["price"] / len(tuner.train), tuner.limit
+        usual_uses = tuner.start.macs / sum(w.values.size for w in tuner.start.weights.values())
+        mac_price = self.run.get("mac_price", 0) / usual_uses / len(tuner.train)
         layers = {
-            key: SoftWeights(weights, *options, key in small.lookups).to(tuner.train.device)
+            key: SoftWeights(
+                weights, *options, key in small.lookups, mac_price * small.positions(key)
+            ).to(tuner.train.device)
             for key, weights in small.weights.items()
         }
         weights = [p for layer in layers.values() for p in (layer.q, layer.bias) if p.numel()]
@@ -205,15 +219,27 @@ class _Tuning(Objective):
         return Cosine()(epochs / self.plan.epochs)
 
     def finish(self, terms: list[float], began: float) -> str:
-        run, limit, rounds = self.run, self.tuner.limit, self.plan.rounds
+        run, tuner, rounds, most = self.run, self.tuner, self.plan.rounds, self.limits.most
         run["round"] += 1
-        if not self.max_bytes:
+        if not most:
             return f"loss {terms[0]:.3f}"
-        run["sizes"].append(budget.coded_size(self.subject, limit))
-        run["price"] *= budget.correction(run["sizes"], self.max_bytes, rounds)
+        limits = self.limits if self.done == rounds else self.limits.rough
+        used = limits.used(ranged := limits.ranged(tuner.rounded(self.subject)))
+        if sizes := tuner.size_limits:
+            size = min(sizes.values())
+            run["sizes"].append(size * limits.fullness(ranged, used))
+            run["price"] *= budget.correction(run["sizes"], size, rounds)
+        if "max_macs" in most:
+            run["macs"].append(max(used["max_macs"], 1))
+            run["mac_price"] *= budget.correction(run["macs"], most["max_macs"], rounds)
+        if "max_ram" in most:
+            first = run.setdefault("first_ram", used["max_ram"])
+            allowed = budget.ram_allowed(first, most["max_ram"], self.done / rounds)
+            if used["max_ram"] > allowed:
+                self.subject = narrowed(self.subject, allowed, limits, tuner.rounded)
         if self.done >= _TRIM_FROM * rounds:
-            self.subject = budget.trimmed(self.subject, self.max_bytes, limit)
-        return f"{run['sizes'][-1]:,} bytes"
+            self.subject = budget.trimmed(self.subject, limits, tuner.limit)
+        return spelled(used)
 
     def failure(self, step: int, positions: Tensor) -> str:
         return "The loss of fine-tuning is not finite. Lower tune.lr."

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from math import inf
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +10,7 @@ from torch import nn
 from bcdl.compression.calibration import Calibration
 from bcdl.compression.choice import USUAL_SLACKS, Candidate, acceptable, choose
 from bcdl.compression.judge import Judge
+from bcdl.compression.limits import Limits, load
 from bcdl.compression.quantize import Quantizer, largest, rounded
 from bcdl.compression.reference import Reference
 from bcdl.compression.settings import Settings
@@ -35,6 +35,7 @@ _COARSER_BIASES = (1, 1.15, 1.5, 2)  # factors on their step, which win back a f
 @dataclass(frozen=True)
 class Tuned:
     settings: Settings
+    limits: Limits
     judge: Judge
     train: Source
     teacher: nn.Module | None
@@ -62,7 +63,7 @@ class Tuned:
         if updates < _LONG and not (judge.goal.knows_loss or options.lr):
             return self._polished(tuner, calibrated, self.checkpoint)
         # A large model with few examples cannot pay the usual price, and calibration knows it.
-        allowed = 0 if settings.max_bytes else USUAL_SLACKS * judge.slack * judge.trust
+        allowed = 0 if settings.size_limits else USUAL_SLACKS * judge.slack * judge.trust
         fair = calibration.price(max(judge(calibrated.decoded).divergence, allowed, _LEAST))
         retrained = self._retrained(tuner, min(price, _NATS * fair * len(self.train)), best)
         if choose({"calibrated": calibrated, "tuned": retrained}, settings, judge) == "tuned":
@@ -70,17 +71,19 @@ class Tuned:
         return self._polished(tuner, calibrated, None)
 
     def _builds_on(self, calibrated: Candidate) -> bool:
-        """Calibration drops weights for good, and knows nothing of a teacher or of multiply-adds.
-        Its file must also meet the budgets."""
+        """Calibration drops weights for good, and knows nothing of a teacher, multiply-adds or
+        RAM. Its file must also meet the budgets."""
         settings, subject = self.settings, calibrated.decoded
-        if self.teacher is not None or settings.tune.mac_weight or subject.is_constant:
+        shaped = settings.tune.mac_weight or settings.max_macs or settings.max_ram
+        if self.teacher is not None or shaped or subject.is_constant:
             return False
         allowed = settings.max_error_increase
         accurate = allowed is None or self.judge.increase(subject) <= allowed
-        return accurate and calibrated.file.nbytes <= (settings.max_bytes or inf)
+        return accurate and load(calibrated.used, settings.limits) <= 1
 
     def _tuner(self, start: Subject, origin: Subject) -> Tuner:
         judge, train, options = self.judge, self.train, self.settings.tune
+        train = train if options.augment else replace(train, augment=None)
         distill = float(not judge.goal.knows_loss) if options.distill is None else options.distill
         require(
             distill == 1 or train.batch(slice(0, 1))[1] is not None,
@@ -92,6 +95,8 @@ class Tuned:
             start=start,
             outline=outline_of(origin),
             options=options,
+            limits=self.limits,
+            size_limits=self.settings.size_limits,
             train=train,
             yardstick=judge.yardstick,
             model=model,
@@ -105,8 +110,8 @@ class Tuned:
     def _retrained(self, tuner: Tuner, price: float, best: float) -> Candidate:
         """`best` is the fewest points that an untuned file adds."""
         judge, allowed = self.judge, self.settings.max_error_increase
-        if self.settings.max_bytes:
-            return Candidate.of(tuner.run(price, self.settings.max_bytes, self.checkpoint))
+        if self.settings.size_limits:
+            return Candidate.of(tuner.run(price, self.checkpoint), self.limits)
 
         def passes(subject: Subject) -> bool:
             if allowed is None:
@@ -116,7 +121,7 @@ class Tuned:
         passed: dict[float, Subject] = {}
         failed: dict[float, Subject] = {}
         for _ in range(_RETRIES if allowed is None else _SEARCHES):
-            subject = tuner.run(price, None, self.checkpoint)
+            subject = tuner.run(price, self.checkpoint)
             fits = not subject.is_constant and passes(subject)
             (passed if fits else failed)[price] = subject
             if fits and allowed is None:
@@ -125,7 +130,7 @@ class Tuned:
                 price = (max(passed) * min(failed)) ** 0.5
             else:
                 price = price * _DEARER if fits else price / _CHEAPER
-        return Candidate.of(passed[max(passed)] if passed else failed[min(failed)])
+        return Candidate.of(passed[max(passed)] if passed else failed[min(failed)], self.limits)
 
     def _polished(self, tuner: Tuner, calibrated: Candidate, checkpoint: Path | None) -> Candidate:
         """Within the budget, or else smaller than the calibrated file. If it cannot be that and
@@ -134,8 +139,9 @@ class Tuned:
         for factor in _COARSER_BIASES:
             weights = polished.weights.items()
             coarser = {key: replace(w, bias_step=factor * w.bias_step) for key, w in weights}
-            found = Candidate.of(rounded(polished.with_weights(coarser), limit=tuner.limit))
-            if found.file.nbytes <= (self.settings.max_bytes or calibrated.file.nbytes - 1):
+            subject = rounded(polished.with_weights(coarser), limit=tuner.limit)
+            found, most = Candidate.of(subject, self.limits), self.limits.most
+            if load(found.used, most) <= 1 if most else found.file.nbytes < calibrated.file.nbytes:
                 return min(calibrated, found, key=lambda each: self._loss(each.decoded))
         return calibrated
 

@@ -6,6 +6,7 @@ from torch import nn
 
 from bcdl.compression import pipeline
 from bcdl.compression.goal import Goal
+from bcdl.compression.limits import spelled
 from bcdl.compression.pipeline import Data
 from bcdl.data.dataset import Dataset
 from bcdl.errors import printable
@@ -56,11 +57,11 @@ def compress(job: Job, model: nn.Module, dataset: Dataset) -> float | None:
         candidate.file.save(job.folder / f"{name}.bcdl")
     outcome.best.save(job.folder / "model.bcdl")
     summary.write(job.folder / "compress.json")
-    _print_summary(summary, job.home / "model.bcdl")
+    _print_summary(summary, job.home / "model.bcdl", outcome.candidates[outcome.chosen].used)
     return summary.val_error
 
 
-def _print_summary(summary: CompressRecord, file: Path) -> None:
+def _print_summary(summary: CompressRecord, file: Path, used: dict[str, int]) -> None:
     rows = [
         [
             stage.name,
@@ -92,8 +93,12 @@ def _print_summary(summary: CompressRecord, file: Path) -> None:
         f"{summary.dense_bytes / summary.bytes:.1f}x smaller than dense, "
         f"{percent(summary.test_error)} {error}"
     )
+    for_c = {key: count for key, count in used.items() if key != "max_bytes"}
+    if for_c:
+        print(f"Its integer C takes at most {spelled(for_c)}.")
     if summary.check.verdict == "close":
-        export = "format=safetensors" if summary.macs is None else "format=c"
-        print(f"\nNext: {command_line('export', export, file=file)}")
+        export = ["format=safetensors" if summary.macs is None else "format=c"]
+        export += ["integer=true"] * bool(for_c.keys() - {"max_macs"})
+        print(f"\nNext: {command_line('export', *export, file=file)}")
     else:
         print("\nDo not use this file as it is: see the note above.")

@@ -130,6 +130,10 @@ def test_compress_takes_a_name_or_a_function():
     options = {"data": (x, net(x).argmax(1)), "tune": bcdl.Tuning(1, lr=0.1), "max_bytes": 999}
     bcdl.compress(net, x[:1], augment=lambda x: sizes.append(len(x)) or x, **options)
     assert set(sizes) == {40}
+    sizes.clear()
+    unaugmented = options | {"tune": bcdl.Tuning(1, lr=0.1, augment=False)}
+    bcdl.compress(net, x[:1], augment=lambda x: sizes.append(len(x)) or x, **unaugmented)
+    assert not sizes
     for name, message in (("audio", "takes clips"), ("afine", "Did you mean affine")):
         with pytest.raises(bcdl.BcdlError, match=message):
             bcdl.compress(net, x[:1], augment=name, **options)

@@ -240,7 +240,8 @@ def test_a_job_on_the_gpu(data):
 def test_every_experiment_runs(name):
     small = {"lenet300": "hidden=[8,6]", "mlp": "hidden=[8]", "lenet5": "widths=[2,3,8]"}
     values = yaml.safe_load(succeed("run", f"experiment={name}", "--cfg", "job"))
-    keys = ["data.limit=32", "train.epochs=1", "tune.epochs=1", "max_bytes=null", "device=cpu"]
+    keys = ["data.limit=32", "train.epochs=1", "tune.epochs=1", "device=cpu"]
+    keys += [f"max_{what}=null" for what in ("bytes", "flash", "ram", "macs")]
     keys += ["step=1"]  # which spares calibration and a search
     for prefix, part in (("", values), ("teacher.", values["teacher"])):
         if part["net"]:

@@ -1,0 +1,100 @@
+"""The limits on a file and on its integer C, and how much of each a subject takes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from bcdl.capture.calls import as_array, tensors_in
+from bcdl.compression.settings import Settings
+from bcdl.compression.subject import Graph, Subject
+from bcdl.data.examples import Source
+from bcdl.errors import require
+from bcdl.export.integer import Firmware
+from bcdl.export.integer.lowering import require_one_port
+from bcdl.graph.ranges import SAMPLE, with_ranges
+from bcdl.graph.weights import Array
+
+_UNITS = {
+    "max_bytes": "bytes",
+    "max_flash": "bytes of flash",
+    "max_ram": "bytes of RAM",
+    "max_macs": "multiply-adds",
+}
+_LINKED = {"max_flash", "max_ram"}
+_ROUGH_SAMPLE = 32  # ranges move sizes by a few bytes only, so steering needs no more examples
+
+
+@dataclass(frozen=True, eq=False)
+class Limits:
+    """`most` holds those that were given, by their keys. With `examples`, files get the ranges
+    of their activations, which integer C needs."""
+
+    most: Mapping[str, int] = field(default_factory=dict)
+    examples: Array | None = None
+
+    @classmethod
+    def of(cls, settings: Settings, subject: Subject, train: Source | None) -> "Limits":
+        most = settings.limits
+        if _LINKED & most.keys():
+            require(
+                train is not None,
+                "max_flash and max_ram are budgets for integer C, whose activations are scaled to "
+                "examples. Pass data or calibration too.",
+            )
+            assert isinstance(subject, Graph)
+            require_one_port(subject.program)
+        if train is None or most.keys() <= {"max_bytes"}:
+            return cls(most)
+        assert isinstance(subject, Graph)
+        if len(subject.program.input_shapes) > 1:
+            return cls(most)
+        batches = subject.view(train).at_most(SAMPLE).batches()
+        return cls(most, np.concatenate([as_array(next(tensors_in(x))) for x, _ in batches]))
+
+    @property
+    def rough(self) -> "Limits":
+        """Quicker to measure."""
+        if self.examples is None:
+            return self
+        return replace(self, examples=self.examples[:: len(self.examples) // _ROUGH_SAMPLE or 1])
+
+    def ranged(self, subject: Subject) -> Subject:
+        """As its file holds it."""
+        if self.examples is None:
+            return subject
+        assert isinstance(subject, Graph)
+        return Graph(with_ranges(subject.program, self.examples))
+
+    def used(self, ranged: Subject, nbytes: int | None = None) -> dict[str, int]:
+        """Of each limit. `nbytes` is the length of its file, if that is known."""
+        used = {}
+        if "max_bytes" in self.most:
+            used["max_bytes"] = nbytes or len(ranged.encode().content)
+        if isinstance(ranged, Graph):
+            used["max_macs"] = ranged.program.nonzero_macs
+            if _LINKED & self.most.keys():
+                firmware = Firmware(ranged.program)
+                used |= {"max_flash": firmware.flash, "max_ram": firmware.ram}
+        return {key: used[key] for key in self.most}
+
+    def fullness(self, ranged: Subject, used: Mapping[str, int]) -> float:
+        """Of the room that the limits on size leave for weights. Code answers to no price."""
+        shares = [used["max_bytes"] / self.most["max_bytes"]] if "max_bytes" in used else []
+        if "max_flash" in used:
+            assert isinstance(ranged, Graph)
+            weights = Firmware(ranged.program).layout.stream.nbytes
+            shares.append(weights / max(self.most["max_flash"] - used["max_flash"] + weights, 1))
+        return max(shares)
+
+    def fit(self, subject: Subject) -> bool:
+        return load(self.used(self.ranged(subject)), self.most) <= 1
+
+
+def spelled(used: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {_UNITS[key]}" for key, count in used.items())
+
+
+def load(used: Mapping[str, int], most: Mapping[str, int]) -> float:
+    """The largest share that is taken of any limit."""
+    return max((used[key] / limit for key, limit in most.items()), default=0)

@@ -1,0 +1,117 @@
+"""max_flash, max_ram and max_macs, on nets of several kinds and by every route to a file."""
+
+import runpy
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from command_line import save_data, succeed, tiny
+from torch import nn
+
+import bcdl
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:The file is much worse", "ignore:The plain file", "ignore:Unchecked"
+)
+TUNE = bcdl.Tuning(epochs=4, batch_size=16, lr=0.2, distill=0.0)
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.branch = nn.Conv2d(1, 8, 3), nn.Conv2d(8, 8, 3, padding=1)
+        self.head = nn.Linear(8, 3)
+
+    def forward(self, x):
+        x = self.stem(x).relu()
+        return self.head(F.max_pool2d((x + self.branch(x)).relu(), 8).flatten(1))
+
+
+def chain():
+    convs = nn.Conv2d(1, 12, 3), nn.ReLU(), nn.Conv2d(12, 8, 3), nn.ReLU(), nn.MaxPool2d(6)
+    return nn.Sequential(*convs, nn.Flatten(), nn.Linear(8, 3))
+
+
+@pytest.fixture(scope="module")
+def data():
+    """A dot, a row or a column, in noise."""
+    x, y = (
+        torch.randn(400, 1, 10, 10, generator=torch.Generator().manual_seed(0)),
+        torch.arange(400) % 3,
+    )
+    x[y == 0, 0, 4, 4] += 8
+    x[y == 1, 0, 4] += 4
+    x[y == 2, 0, :, 4] += 4
+    return x / 2, y
+
+
+@pytest.fixture(scope="module", params=[chain, Residual])
+def net(request, data):
+    torch.manual_seed(0)
+    net = request.param()
+    optimiser = torch.optim.Adam(net.parameters(), 0.02)
+    for _ in range(25):
+        optimiser.zero_grad()
+        F.cross_entropy(net(data[0][:100]), data[1][:100]).backward()
+        optimiser.step()
+    return net
+
+
+def check(small, x, folder, max_flash=np.inf, max_ram=np.inf, max_macs=np.inf):
+    firmware = bcdl.CompressedModel(small.content).to_integer()
+    assert small.program.nonzero_macs <= max_macs
+    assert firmware.flash <= max_flash
+    assert firmware.ram <= max_ram
+    if shutil.which("arm-none-eabi-gcc"):
+        measure = runpy.run_path(str(Path(__file__).parents[2] / "scripts/firmware.py"))["measure"]
+        firmware.write(folder)
+        linked = measure(folder, firmware.twin.quantize(x[:2]), 3, "cortex-m0", counts=False)
+        assert linked.flash <= max_flash
+        assert linked.ram <= max_ram
+    return firmware
+
+
+def test_tuning_meets_all_three_and_the_c_still_answers(net, data, tmp_path):
+    x, y = data
+    free = bcdl.compress(net, x, bits=8)
+    flash, ram = (free := free.to_integer(x)).flash, free.ram
+    budgets = {"max_flash": flash - 500, "max_ram": int(0.7 * ram), "max_macs": 4000}
+    small = bcdl.compress(net, x, data=data, tune=TUNE, **budgets)
+    answers = check(small, x, tmp_path, **budgets).twin.predict(x).argmax(1)
+    assert (answers == y.numpy()).mean() > 0.9
+
+
+@pytest.mark.parametrize("budget", [{"max_flash": 1600}, {"max_ram": 1200}, {"max_macs": 9000}])
+def test_calibration_meets_each(net, data, budget, tmp_path):
+    check(
+        bcdl.compress(net, data[0], calibration=data[0][:128], **budget),
+        data[0],
+        tmp_path,
+        **budget,
+    )
+
+
+def test_what_cannot_be_met_is_refused(data):
+    x, net = data[0][:40], chain()
+    with pytest.raises(bcdl.BcdlError, match=r"max_ram=50\. The nearest was \d+ bytes of RAM"):
+        bcdl.compress(net, x, calibration=x, max_ram=50)
+    with pytest.raises(bcdl.BcdlError, match="Pass data or calibration"):
+        bcdl.compress(net, x, max_flash=2000)
+    with pytest.raises(bcdl.BcdlError, match="weights-only"):
+        bcdl.compress(net, x, calibration=x, weights_only=True, max_macs=2000)
+    with pytest.raises(bcdl.BcdlError, match=r"Resize .* no integer form"):
+        bcdl.compress(nn.Sequential(nn.Upsample(10 + 1), net), x, calibration=x, max_flash=2000)
+
+
+def test_they_are_keys_too(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    budgets = {"max_flash": 700, "max_ram": 200, "max_macs": 60}
+    keys = [f"{key}={value}" for key, value in budgets.items()]
+    assert "Its integer C takes at most" in succeed(
+        "run", *tiny(save_data("d.npz")), *keys, "out=job"
+    )
+    check(bcdl.load("job/model.bcdl"), np.zeros((2, 6, 6)), tmp_path, **budgets)
+    succeed("export", "file=job/model.bcdl", "format=c", "integer=true", "out=fw")
