@@ -122,7 +122,7 @@ def test_the_header_says_how_to_fill_the_input_and_read_the_outputs(tmp_path):
     for line in [
         r'input[0]: "age \052\057 x"' + "\n",
         'input[2]: "town=Wells", pruned away',
-        "2 of the 4 floats of input were pruned away",
+        "2 of the 4 values of input were pruned away",
         "   1-2 */",
         "Task: multilabel. Each output is a label's logit. The label applies above 0.",
         r'logits[1]: "old\012"',
