@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import torch
 import yaml
 
 from bcdl.capture.calls import as_array
@@ -12,7 +11,7 @@ from bcdl.model import CompressedModel
 from bcdl.runs.datasets import load_dataset
 from bcdl.runs.eval import data_for_file
 from bcdl.runs.schema import CONF, Config
-from bcdl.training.metrics import evaluate_file, scored
+from bcdl.training.metrics import Predictor
 
 
 def measured(model: CompressedModel, config: Config) -> tuple[Firmware, dict[str, list[float]]]:
@@ -24,11 +23,11 @@ def measured(model: CompressedModel, config: Config) -> tuple[Firmware, dict[str
     firmware = model.to_integer(as_array(examples))
     twin, splits = firmware.twin, (dataset.val, dataset.test)
     its_task = replace(task, probabilities=task.probabilities and not twin.left_off)
-    scores = {
-        ".bcdl file": [evaluate_file(model, split, task) for split in splits],
-        "integer C": [
-            scored(lambda x: torch.from_numpy(twin.predict(x)), split.as_stored(), its_task)
-            for split in splits
-        ],
+    predictors = {
+        ".bcdl file": Predictor.of_file(model, task),
+        "integer C": Predictor(its_task, lambda x: twin.predict(as_array(x)), takes_stored=True),
     }
-    return firmware, {name: [score.error for score in row] for name, row in scores.items()}
+    return firmware, {
+        name: [predictor.scores(split).error for split in splits]
+        for name, predictor in predictors.items()
+    }
