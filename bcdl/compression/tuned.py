@@ -83,7 +83,8 @@ class Tuned:
 
     def _tuner(self, start: Subject, origin: Subject) -> Tuner:
         judge, train, options = self.judge, self.train, self.settings.tune
-        train = train if options.augment else replace(train, augment=None)
+        if not options.augment:
+            train = replace(train, augment=None)  # type: ignore[type-var]
         distill = float(not judge.goal.knows_loss) if options.distill is None else options.distill
         require(
             distill == 1 or train.batch(slice(0, 1))[1] is not None,
