@@ -18,7 +18,7 @@ class Tuning:
     epochs: int = 8  # 0 gives the plain method of the paper
     batch_size: int = 128
     lr: float | None = None  # in quantisation steps; if unset, higher the shorter the run
-    rate_weight: float = 0.28  # the price of coded size; a budget sets it instead
+    rate_weight: float = 0.25  # the price of coded size; a budget sets it instead
     mac_weight: float = 0.0  # the price of multiply-adds
     # The share of the loss that follows the teacher, by default the model itself. If unset, 0 where
     # the loss that the model was trained with is known, and else 1.
