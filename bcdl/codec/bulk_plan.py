@@ -7,7 +7,7 @@ predict better, and take more to store. The search prices both, on a sample of t
 
 from collections.abc import Callable
 from functools import cache, partial
-from math import gcd, inf
+from math import gcd, inf, log
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +25,9 @@ _SHORTEST_LINE = 8  # in shorter ones, a class costs more than it can save
 _REACH = 40  # classes on either side of the median line's
 _FINEST = (2, 8)  # the narrowest classes of scale and of lean, in 16ths of a doubling
 _OFF = 6  # each level doubles that width, and at this one all lines share a class
+# A reader takes as long over a group, and over a block, as over this many weights.
+_GROUP_DELAY, _BLOCK_DELAY = 4000, 300
+_TIME_SHARE, _SLOW = 0.03, 1 << 19  # of the bytes is paid to halve the time, from this many weights
 
 Levels = tuple[int, ...]  # for the rows' scale, the columns' scale, the rows' lean, the columns'
 
@@ -71,7 +74,10 @@ def choose(matrix: Array, thorough: bool = True) -> Plan:
         return Plan(centre, *classes, side + 16 * bool(centre) + sample.bits(*classes))
 
     def price(levels: Levels, trait: int, level: int) -> float:
-        return plan((*levels[:trait], level, *levels[trait + 1 :])).bits
+        tried = plan((*levels[:trait], level, *levels[trait + 1 :]))
+        if matrix.size < _SLOW or tried.bits == inf:
+            return tried.bits
+        return tried.bits * (1 + _delay(tried) / matrix.size) ** (_TIME_SHARE / log(2))
 
     levels = [_OFF] * 4
     lengths = int(columns.filled.sum()), int(rows.filled.sum())
@@ -84,6 +90,12 @@ def choose(matrix: Array, thorough: bool = True) -> Plan:
                 level = _descend(price_at, level)
             levels[trait] = min(_OFF, level, key=price_at)
     return plan(tuple(levels))
+
+
+def _delay(plan: Plan) -> int:
+    """The time that a reader spends on groups and blocks, in weights."""
+    blocks = np.add.outer(_ranked(plan.rows.labels)[0], _ranked(plan.columns.labels)[0])
+    return _GROUP_DELAY * len(np.unique(blocks)) + _BLOCK_DELAY * blocks.size
 
 
 def _descend(price: Callable[[int], float], level: int) -> int:

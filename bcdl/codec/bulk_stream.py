@@ -15,6 +15,7 @@ from bcdl.graph.weights import Array
 
 ALPHABET = 129  # symbol 0, and 64 pairs
 _TOTAL = 1 << 24  # the precision of constriction's models
+_CACHED_SYMBOLS = 1 << 13  # are decoded at a time, so that they stay in the cache
 _START = [0, 1]  # the words of the state 2^32, which a reader that runs out of words never ends on
 
 
@@ -91,8 +92,11 @@ class Reader:
         used, model = _model(roots, mirrored)
         if not model:
             return meanings[used].repeat(count)
-        ranks = self._coder.decode(model, count)
-        return meanings.take(used).take(ranks, mode="wrap")  # that mode is the fastest
+        table, values = meanings.take(used), np.empty(count, meanings.dtype)
+        for start in range(0, count, _CACHED_SYMBOLS):
+            part = values[start : start + _CACHED_SYMBOLS]
+            table.take(self._coder.decode(model, len(part)), out=part, mode="wrap")  # unbuffered
+        return values
 
     def finish(self) -> None:
         require(self._coder.num_words() >= len(_START), "the bulk bytes end early")

@@ -138,6 +138,20 @@ def test_smooth_filters_are_predicted_even_when_coarse(scale, saving):
     assert len(round_trip(values)) < (1 - saving) * len(bulk.encode(values.reshape(64, -1)))
 
 
+def test_a_large_matrix_gives_up_a_few_bytes_for_fewer_groups(monkeypatch):
+    values = whole(noise(750, 750) * np.exp(noise(750, 1) + noise(1, 750)) ** 0.5 + noise(750) / 2)
+
+    def size_and_groups():
+        plan = bulk.choose(values)
+        return len(round_trip(values)), len(bulk._groups(plan.rows, plan.columns, values.size))
+
+    size, groups = size_and_groups()
+    monkeypatch.setattr("bcdl.codec.bulk_plan._TIME_SHARE", 0)
+    least, many = size_and_groups()
+    assert size < 1.02 * least
+    assert groups < many / 2
+
+
 def test_which_layers_get_the_context_model():
     def modelled(*arrays):
         return numbers._modelled({i: SimpleNamespace(values=a) for i, a in enumerate(arrays)})
