@@ -10,8 +10,7 @@ from bcdl.export.integer.stream import Coded
 from bcdl.graph import ops
 from bcdl.graph.ops import Pair, Shape
 
-_UNROLLED = 6  # the most sums that one turn of a loop adds to
-_SMALL_WINDOW = 4  # a pool of so few sums needs no loop over them
+_UNROLLED = 4  # the most sums that one turn of a loop adds to
 
 
 class Axis(NamedTuple):
@@ -61,7 +60,7 @@ class PoolLoop(NamedTuple):
 
     @property
     def unrolled(self) -> bool:
-        return prod(self.op.kernel) <= _SMALL_WINDOW and not self.within
+        return prod(self.op.kernel) <= _UNROLLED and not self.within
 
 
 def pool_of(layer: Layer) -> PoolLoop | None:
