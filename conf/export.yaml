@@ -14,4 +14,5 @@
 defaults:
   - schema
   - _self_
+  - net: null  # unused, but some data sets choose one
   - data: null

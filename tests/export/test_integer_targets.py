@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from command_line import refuse, save_data, succeed
+from command_line import refuse, save_data, save_tones, succeed
 from programs import Builder, small_lenet
 from runtimes import STRICT
 from small_nets import examples, small_net, sound_net, usual_net
@@ -18,6 +18,7 @@ from small_nets import examples, small_net, sound_net, usual_net
 from bcdl.codec.file import encode
 from bcdl.export import c
 from bcdl.export.integer import Firmware
+from bcdl.graph import ops
 from bcdl.graph.interpreter import predict
 from bcdl.graph.program import Signature
 
@@ -187,3 +188,12 @@ def test_the_command_measures_ranges_and_error_on_data(tmp_path, monkeypatch):
     succeed(*export, "data=npz", "data.path=d.npz", "name=again", "prefix=again", "out=fw")
     assert Path("fw/CMakeLists.txt").read_text() == "mine"
     assert "needs format=c" in refuse("export", "file=m.bcdl", "integer=true")
+
+
+def test_the_command_takes_data_that_brings_its_own_net(tmp_path):
+    b = Builder(Signature((400,), rate=8000), names=("high", "low"))
+    b.dense(b.flatten(b.add(ops.LogMel(8000, 256, 192, 16, 14), 0)), 2)
+    (file := tmp_path / "m.bcdl").write_bytes(encode(b.program()).content)
+    data = ["data=audio_folder", f"data.path={save_tones(tmp_path / 'tones')}", "data.seconds=0.05"]
+    out = succeed("export", f"file={file}", "format=c", "integer=true", *data, f"out={tmp_path}/fw")
+    assert re.search(r"integer C +[\d.]+% +[\d.]+%", out)
