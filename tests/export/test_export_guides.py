@@ -80,6 +80,22 @@ def test_runs_on_a_cortex_m(tmp_path, monkeypatch, capsys):
     assert [row[0] for row in rows] == ["every_op", "residual"]
 
 
+@pytest.mark.parametrize("record", ["mnist_firmware", "lenet5_smallest", "spoken_digits"])
+def test_a_record_has_its_documented_figures(record):
+    page = (ROOT / "docs/microcontroller.md").read_text(encoding="utf-8")
+    [row] = re.findall(rf"^\| \[`{record}`\]\S+ \| (.*) \|$", page, re.MULTILINE)
+    error, flash, ram, _ = (float(re.sub("[,%]", "", cell)) for cell in row.split(" | "))
+    with np.load(Path(bcdl.__file__).parent / "data/mnist.npz") as mnist:
+        firmware = bcdl.load(ROOT / f"docs/results/{record}.bcdl").to_integer(
+            mnist["x_train"][:1024]
+        )
+        if record == "mnist_firmware":  # the others need data, or ranges, that no file holds
+            wrong = firmware.twin.predict_int(mnist["x_test"]).argmax(1) != mnist["y_test"]
+            assert 100 * wrong.mean() == pytest.approx(error)
+    assert flash <= firmware.flash <= 1.05 * flash
+    assert ram <= firmware.ram <= 1.05 * ram
+
+
 def test_latency_is_compared_with_the_full_lenet(model, monkeypatch, capsys):
     rows = table_of("latency.py", ["model.bcdl", "--rounds=1"], monkeypatch, capsys)
     expected = ["model", "LeNet-5", "2,293,000", f"{model.macs:,}"]
