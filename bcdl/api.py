@@ -1,5 +1,6 @@
 """Compression for a model trained in the user's own loop, or by someone else."""
 
+import inspect
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -88,6 +89,7 @@ def compress(
     distils = settings.tune.distill
     require(teacher is None or distils, "A teacher needs tune=Tuning(distill=...) above 0.")
     require(data is None or calibration is None, "Give data or calibration, not both.")
+    require(loss is None or callable(loss), "loss must be a function of outputs and targets.")
     require(loss is None or class_weights is None, "Give loss or class_weights, not both.")
     for key, value, known in (("task", task, Kind), ("metric", metric, get_args(Metric)[0])):
         if not (value is None or value in get_args(known) or (key == "metric" and callable(value))):
@@ -106,6 +108,7 @@ def compress(
         device = next(model.parameters(), torch.empty(0)).device
         example = _example(example_input, device, weights_only)
         frozen = freeze(model, prune=False)
+        example = example if weights_only else _in_forwards_order(example, frozen)
         outputs = _output_size(in_float32(frozen, device), example)
         given = {"data": data, "val_data": val_data, "calibration": calibration}
         sources = {
@@ -168,6 +171,14 @@ def _example(given: Any, device: torch.device, weights_only: bool) -> Inputs:
         "The example must be a batch: pass x[None].",
     )
     return example
+
+
+def _in_forwards_order(example: Inputs, model: nn.Module) -> Inputs:
+    """A file and its exports take their inputs by position too, as the model does."""
+    if not isinstance(example, dict):
+        return example
+    declared = inspect.signature(model.forward).parameters
+    return {key: example[key] for key in declared if key in example} | example
 
 
 @torch.no_grad()

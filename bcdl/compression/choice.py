@@ -9,13 +9,14 @@ from bcdl.compression.settings import Settings
 from bcdl.compression.subject import Subject
 from bcdl.errors import BcdlError
 from bcdl.model import CompressedModel
-from bcdl.tasks.check import Check, Worst, losses_by_part
+from bcdl.tasks.check import FEWEST_ANSWERS, Check, Worst, losses_by_part
 
 USUAL_POINTS = 0.5  # that a smaller file may be behind the best one, when no budget is given
 USUAL_SLACKS = 2  # and the divergence that it may have, as a multiple of the plain method's
 # A file is much worse if it doubles the error, by points within these bounds, or if one class or
 # output loses this many.
 _NOTABLE_POINTS, _NOTABLE_PART_POINTS = (2, 5), 10
+_NAMED = 5  # of the classes that could not be checked
 
 
 class Candidate(NamedTuple):
@@ -34,10 +35,10 @@ class Candidate(NamedTuple):
 def acceptable(subject: Subject, judge: Judge, best: float) -> bool:
     """Without a budget: whether it is about as good as a file that adds `best` points."""
     accurate = not judge.labelled or judge.points(subject) <= best + USUAL_POINTS
-    return accurate and _faithful(subject, judge)
+    return accurate and is_faithful(subject, judge)
 
 
-def _faithful(subject: Subject, judge: Judge) -> bool:
+def is_faithful(subject: Subject, judge: Judge) -> bool:
     close = judge(subject).divergence <= USUAL_SLACKS * judge.slack * judge.trust
     return close and judge.keeps_parts(subject, USUAL_POINTS)
 
@@ -68,7 +69,7 @@ def choose(candidates: Mapping[str, Candidate], settings: Settings, judge: Judge
         if judge.increase(subjects[nearest]) > allowed:
             raise BcdlError(
                 f"No model stays within max_error_increase={allowed}. The nearest added "
-                f"{judge.increase(subjects[nearest]):.2f} points, at {sizes[nearest]} bytes."
+                f"{judge.in_words(subjects[nearest])}, at {sizes[nearest]} bytes."
             )
         subjects = {
             name: each for name, each in subjects.items() if judge.increase(each) <= allowed
@@ -77,7 +78,7 @@ def choose(candidates: Mapping[str, Candidate], settings: Settings, judge: Judge
         return min(subjects, key=rank)
     if allowed is not None:
         return min(subjects, key=lambda name: (rank(name)[0], sizes[name]))
-    faithful = {name: each for name, each in subjects.items() if _faithful(each, judge)}
+    faithful = {name: each for name, each in subjects.items() if is_faithful(each, judge)}
     if not faithful:
         return min(subjects, key=lambda name: judge(subjects[name]).divergence)
     best = min(map(judge.points, faithful.values()))
@@ -101,21 +102,29 @@ def last_check(subject: Subject, judge: Judge | None, allowed: float | None) -> 
     # A loss beyond chance comes first. Among the rest, the largest is shown.
     name = max(losses or rises, key=lambda name: (max(losses.get(name, 0), 0), rises[name]))
     old, new = before.parts[name], after.parts[name]
-    worst = Worst(name, old.kind, old.error, new.error)
+    held, counts = len(judge.val.examples), before.scores.counts
+    witnessed = judge.witnesses is not None and old.count > counts.get(name, 0)
+    worst = Worst(name, old.kind, old.error, new.error, witnessed)
     low, high = _NOTABLE_POINTS
     notable = min(max(before.scores.error, low), high) if judge.labelled else 2 * high
     notable = max(notable, 0 if callable(judge.goal.metric) else allowed or 0)
     close = after.scores.error - before.scores.error <= notable + 1e-9
     close = close and max(losses.values(), default=0) <= max(_NOTABLE_PART_POINTS, 2 * notable)
-    figures = len(judge.val.examples), judge.labelled, before.scores.error, after.scores.error
+    rare = [name for name, count in counts.items() if count < FEWEST_ANSWERS]
+    errors = before.scores.error, after.scores.error
+    figures = held, judge.labelled, *errors, worst, len(rare), tuple(rare[:_NAMED])
+    examples = held + (len(judge.witnesses.examples) if judge.witnesses else 0)
+    if close and max(examples, *(part.count for part in before.parts.values())) < FEWEST_ANSWERS:
+        return Check("unchecked", *figures)
     if judge.labelled and before.scores.at_chance:
-        return Check("chance", *figures, worst)
-    return Check("close" if close else "worse", *figures, worst)
+        return Check("chance", *figures)
+    return Check("close" if close else "worse", *figures)
 
 
 def warnings_of(check: Check, settings: Settings) -> Iterator[str]:
     if check.verdict == "unchecked":
-        yield f"{check} Give data, or inputs without labels as calibration."
+        remedy = "more" if check.examples else "data, or inputs without labels as calibration"
+        yield f"{check} Give {remedy}."
     elif check.verdict == "chance":
         yield (
             "Even uncompressed, the model does no better than a constant answer. Check that the "

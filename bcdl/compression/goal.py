@@ -49,7 +49,8 @@ def task_of(
         "The model's first output must be a "
         f"batch of floats, such as logits, but is {outputs.dtype} of shape {tuple(outputs.shape)}.",
     )
-    task = Task("classification", goal.names, last_axis=_ends_in_channels(subject, outputs, y))
+    last_axis = _ends_in_channels(model, subject, outputs, y)
+    task = Task("classification", goal.names, last_axis=last_axis)
     rows, kind = task.rows(outputs), goal.kind
     sums_to_one = rows.shape[1] > 1 and _are_distributions(rows)
     chances = subject.ends_in_sigmoid or (len(rows) >= _TELLING and _look_like_chances(rows))
@@ -108,7 +109,9 @@ def _first_batch(data: Source) -> Tensor:
     return max(data.split(order, size), key=len)
 
 
-def _ends_in_channels(subject: Subject, outputs: Tensor, targets: Tensor | None) -> bool:
+def _ends_in_channels(
+    model: nn.Module, subject: Subject, outputs: Tensor, targets: Tensor | None
+) -> bool:
     """Whether outputs at many positions are (tokens, channels), and not (channels, ...)."""
     if outputs.dim() < 3:
         return False
@@ -117,7 +120,13 @@ def _ends_in_channels(subject: Subject, outputs: Tensor, targets: Tensor | None)
         return targets.shape[1:] == last
     shapes = [weights.values.shape for weights in subject.weights.values()]
     filters = {shape[0] for shape in shapes if prod(shape[2:]) > 1}
-    return outputs.shape[-1] in {shape[0] for shape in shapes} and outputs.shape[1] not in filters
+    widths = {shape[0] for shape in shapes}
+    for layer in model.modules():  # a recurrent layer's rows are those of several gates
+        if isinstance(layer, nn.RNNBase):
+            widths.add((layer.proj_size or layer.hidden_size) * (1 + layer.bidirectional))
+        elif isinstance(layer, nn.RNNCellBase):
+            widths.add(layer.hidden_size)
+    return outputs.shape[-1] in widths and outputs.shape[1] not in filters
 
 
 def _are_distributions(rows: Tensor) -> bool:
@@ -149,7 +158,7 @@ def _kind(
             return "regression"
         return "binary" if rows.shape[1] == 1 else "multilabel"
     soft = wanted.min() >= 0 and wanted.max() <= 1 and (rows.min() < -1 or rows.max() > 2)
-    two_values = not targets.is_floating_point() and len(wanted.unique()) <= 2
+    two_values = bool((wanted % 1 == 0).all()) and len(wanted.unique()) <= 2
     if (soft or two_values) and not explains and not own_loss:
         raise BcdlError(
             f"The targets run from {wanted.min():g} to {wanted.max():g} and the outputs from "

@@ -59,13 +59,18 @@ class Judge:
             goal.metric != "balanced_error" or task.kind != "regression",
             "metric=balanced_error averages over classes, and this task has none. Leave it out.",
         )
-        chosen = train and witnesses(train, val, task.has_classes, self._answers_an_example(task))
-        self.witnesses = None if chosen is None else Reference(model, chosen)
         if train is not None and self.labelled and (labels := train.labels) is not None:
             outputs = self.val(val.in_order()[0][:1])[0]
             if outputs.shape[1:] == labels.shape[1:] or labels.dim() <= 2:
                 check_targets(task, outputs.expand(len(labels), *outputs.shape[1:]), labels)
+        answers = self._answers_an_example(task)
+        chosen = train and witnesses(train, self.val, self.yardstick, answers)
+        self.witnesses = None if chosen is None else Reference(model, chosen)
         self.baseline = self._quality(None)
+        require(
+            np.isfinite(self.baseline.metric) or not callable(self.metric),
+            f"metric gives {self.baseline.metric} for the model itself, so it cannot choose.",
+        )
         self._known: WeakKeyDictionary[Subject, Quality] = WeakKeyDictionary()
 
     def _answers_an_example(self, task: Task) -> float:
@@ -100,6 +105,13 @@ class Judge:
         """Of the metric: in percentage points, unless it is the user's own."""
         rise = round(self(subject).metric - self.baseline.metric, 9)
         return np.inf if np.isnan(rise) else rise
+
+    def in_words(self, subject: Subject) -> str:
+        """The increase, with its unit."""
+        if callable(self.metric):
+            return f"{self.increase(subject):z.3g} to the metric"
+        error = self.metric.replace("_", " ")
+        return f"{self.increase(subject):z.2f} points of {error} on validation data"
 
     def points(self, subject: Subject) -> float:
         """The same in percentage points, whatever the metric. A user's own has no known unit, so

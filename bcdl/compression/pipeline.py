@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from bcdl.capture.calls import Inputs, as_array, tensors_in
+from bcdl.capture.calls import Inputs, as_array, judged, map_tensors, tensors_in
 from bcdl.capture.lower import lower
 from bcdl.compression.calibrated import calibrated, calibration_of
-from bcdl.compression.choice import Candidate, choose, last_check, warnings_of
+from bcdl.compression.choice import Candidate, choose, is_faithful, last_check, warnings_of
 from bcdl.compression.goal import Goal, task_of
 from bcdl.compression.judge import Judge
 from bcdl.compression.limits import Limits
@@ -34,6 +34,7 @@ from bcdl.tasks.check import Check
 
 _NARROWING_BITS = 8  # RAM depends on the shapes, so any fine rounding serves to find it
 _USUAL_SAMPLE = 10_000  # examples that the usual range of inputs is measured on
+_STRAYS = "Its outputs stray too far from the model's, overall or for one class or output. "
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,15 @@ class Data:
     @property
     def unlabelled(self) -> bool:
         return self.train.batch(slice(0, 1))[1] is None
+
+    @property
+    def telling(self) -> Source:
+        """What the task is read from. Beside calibration, only validation may have targets."""
+        return (
+            self.val
+            if self.unlabelled and self.val.batch(slice(0, 1))[1] is not None
+            else self.train
+        )
 
 
 @dataclass(frozen=True)
@@ -90,24 +100,36 @@ def run(
         else _graph(original, example, signature, data)
     )
     train = data.train if data else None
-    task, is_known = task_of(original, dense, example, train, goal)
+    task, is_known = task_of(original, dense, example, data.telling if data else None, goal)
     trained = Trained.of(model, dense.with_task(task if is_known else None))
     limits, judge = Limits.of(settings, dense, train), None
     if data:
         judge = Judge(original, task, goal, data.val, None if train is data.val else train)
+    if teacher is not None:
+        _check_teacher(teacher, original, example)
 
     pruned, step, candidates = prune(trained, settings, judge, train), None, {}
-    # Without labels, the plain file would only take time, and lose to the calibrated one.
-    if not (data and data.unlabelled and _calibrates(trained, settings, data)):
+
+    def plainly() -> tuple[float | None, Candidate]:
         narrow = _within_ram(trained, pruned.quantizer, limits)
         step, plain = round_plainly(narrow, settings, judge, limits)
-        candidates["plain"] = Candidate.of(plain, limits)
+        return step, Candidate.of(plain, limits)
+
+    # Without labels, the plain file mostly takes time, and loses to the calibrated one.
+    if not (data and data.unlabelled and _calibrates(trained, settings, data)):
+        step, candidates["plain"] = plainly()
     if data and judge:
         job = Tuned(settings, limits, judge, data.train, teacher, seed, checkpoint)
         _add_fitted(candidates, trained, pruned, data, job)
+    allowed = settings.max_error_increase
+    if "plain" not in candidates and all(
+        each.decoded.is_constant or last_check(each.decoded, judge, allowed).verdict == "worse"
+        for each in candidates.values()
+    ):
+        step, candidates["plain"] = plainly()
 
     chosen = choose(candidates, settings, judge)
-    check = last_check(candidates[chosen].decoded, judge, settings.max_error_increase)
+    check = last_check(candidates[chosen].decoded, judge, allowed)
     notes = [
         *_notes(trained, pruned, candidates, chosen, judge, settings),
         *warnings_of(check, settings),
@@ -136,6 +158,15 @@ def _within_ram(trained: Trained, quantizer: Quantizer, limits: Limits) -> Quant
     steps = quantizer.width_steps(_NARROWING_BITS)
     narrow = narrowed(quantizer.subject, limits.most["max_ram"], limits, rounding)
     return Quantizer(trained, narrow.shrunk(), quantizer.data)
+
+
+@torch.no_grad()
+def _check_teacher(teacher: nn.Module, model: nn.Module, example: Inputs) -> None:
+    taught, wanted = (
+        tuple(judged(each, map_tensors(torch.clone, example)).shape[1:])
+        for each in (teacher, model)
+    )
+    require(taught == wanted, f"The teacher's outputs have the shape {taught}, not {wanted}.")
 
 
 def _add_fitted(
@@ -191,9 +222,10 @@ def _notes(
         loser, kept = candidates["tuned"], candidates[chosen]
         steered = settings.limits or settings.max_error_increase is not None
         change = "a lower" if loser.file.nbytes < kept.file.nbytes else "a higher"
+        strays = "" if steered or is_faithful(loser.decoded, judge) else _STRAYS
         yield (
             f"The {chosen} file is kept. The fine-tuned one took {loser.file.nbytes:,} bytes and "
-            f"added {judge.increase(loser.decoded):z.2f} points of validation error, against "
-            f"{kept.file.nbytes:,} and {judge.increase(kept.decoded):z.2f}. Try more tune.epochs"
+            f"added {judge.in_words(loser.decoded)}, against {kept.file.nbytes:,} and "
+            f"{judge.increase(kept.decoded):z.2f}. {strays}Try more tune.epochs"
             + ("." if steered else f", or {change} tune.rate_weight.")
         )

@@ -77,6 +77,9 @@ class Settings:
 
     def __post_init__(self) -> None:
         require(isinstance(self.tune, Tuning), "tune must be a bcdl.Tuning.")
+        for key in ("threshold", "step", "max_error_increase", *_LIMITS):
+            value = getattr(self, key)
+            require(not isinstance(value, str), f"{key} must be a number, not {value!r}.")
         require(self.threshold is None or not isnan(self.threshold), "threshold must be a number.")
         for key in ("step", *_LIMITS):
             value = getattr(self, key)

@@ -3,30 +3,65 @@
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
+from bcdl.compression.reference import Reference
+from bcdl.compression.yardstick import Yardstick
 from bcdl.data.examples import Source
+from bcdl.tasks.check import FEWEST_ANSWERS
+from bcdl.tasks.losses import Losses
 
-_ENOUGH = 200  # answers of each class, or in all
+_ENOUGH = 200  # answers in all, and of each labelled class
+_ENOUGH_UNLABELLED = 30  # of each class; calibration is for large models, whose every pass counts
 _MOST = 2000
+_MOST_ASKED = 8192  # examples whose class the model is asked for
+
+Classes = NDArray[np.int64]
 
 
-def witnesses(train: Source, val: Source, by_class: bool, answers: float = 1) -> Source | None:
+def witnesses(train: Source, val: Reference, yardstick: Yardstick, answers: float) -> Source | None:
     """They can show that a file has lost a class, though never that it has kept one. An example
     holds this many `answers`: a language model gives one for each token."""
-    classes, held = (_classes(part, by_class) for part in (train, val))
-    seen = np.bincount(held, minlength=classes.max() + 1)
     order = np.random.RandomState(0).permutation(len(train))
+    wanted = order[(len(val.examples) + np.arange(len(train))) * answers < _ENOUGH]
+    losses, output = yardstick.losses, val(val.examples.in_order()[0][:2])[0]
+    if losses.task.kind != "regression" and len(losses.task.rows(output)) == len(output):
+        known, held_out = train.labels, val.examples.labels
+        if yardstick.labelled and known is not None and held_out is not None:
+            classes, held = _classes(losses, known, held_out)
+            wanted = _by_class(order, classes, held, _ENOUGH)
+        else:
+            asked = train.subset(torch.from_numpy(order[:_MOST_ASKED]))
+            said = (_said(losses, each) for each in (Reference(val.model, asked), val))
+            classes, held = _classes(losses, *said)
+            sizes = np.bincount(np.concatenate([classes, held]))
+            places = np.flatnonzero(sizes[classes] >= FEWEST_ANSWERS)
+            wanted = np.union1d(wanted, order[_by_class(places, classes, held, _ENOUGH_UNLABELLED)])
+    return train.subset(torch.from_numpy(np.sort(wanted))) if len(wanted) else None
+
+
+def _by_class(order: NDArray[np.intp], classes: Classes, held: Classes, enough: int) -> Classes:
+    """The first of `order` that bring each class to `enough`, with those `held` out."""
+    seen = np.bincount(held, minlength=classes.max() + 1)
     order = order[np.argsort(classes[order], kind="stable")]
     grouped = classes[order]
-    # How many of its class precede each example, counting those of validation.
     rank = seen[grouped] + np.arange(len(order)) - np.searchsorted(grouped, grouped)
-    wanted = min((rank * answers < _ENOUGH).sum(), _MOST)
-    chosen = order[np.argsort(rank, kind="stable")][:wanted]
-    return train.subset(torch.from_numpy(np.sort(chosen))) if len(chosen) else None
+    return order[np.argsort(rank, kind="stable")][: min((rank < enough).sum(), _MOST)]
 
 
-def _classes(examples: Source, by_class: bool) -> NDArray[np.int64]:
-    labels = examples.labels if by_class else None
-    if labels is None or labels[0].numel() > 1:
-        return np.zeros(len(examples), np.int64)
-    return labels.flatten().long().clamp(min=0).cpu().numpy()
+def _said(losses: Losses, model: Reference) -> Tensor:
+    return torch.cat([losses.answers(model(each)[0]) for each in model.examples.in_order()])
+
+
+def _classes(losses: Losses, train: Tensor, val: Tensor) -> list[Classes]:
+    """One for each example of the two. Of several labels, it is the rarest yes or no."""
+    rows = torch.cat([each.reshape(len(each), -1).float().cpu() for each in (train, val)]).numpy()
+    if rows.shape[1] == 1:
+        classes = (rows[:, 0] + 0.5).clip(0).astype(np.int64)
+    elif losses.task.has_classes:
+        classes = rows.argmax(1)
+    else:
+        yes = rows >= 0.5
+        rarest = np.where(yes, yes.sum(0), (~yes).sum(0)).argmin(1)
+        classes = 2 * rarest + yes[np.arange(len(yes)), rarest]
+    return np.split(classes, [len(train)])

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bcdl.compression.goal import Goal, check_targets, fits
+from bcdl.compression.goal import Goal, Loss, check_targets, fits
 from bcdl.compression.reference import Reference
 from bcdl.data.examples import Source
-from bcdl.errors import require
+from bcdl.errors import BcdlError, require
 from bcdl.tasks.losses import LEAST_NOISE, Losses
-from bcdl.tasks.task import Task
+from bcdl.tasks.task import IGNORED, Task
 from bcdl.tasks.weighting import class_weights
 
 # A quantity is known up to its residuals. Without targets, this share of its variance stands in;
@@ -35,21 +35,24 @@ class Yardstick:
         """Measured on the reference's examples. `train` gives the classes' frequencies."""
         examples, regresses = reference.examples, task.kind == "regression"
         moments: dict[int | str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64))
-        own_loss, labelled = 0.0, False
+        own_loss, labelled, skipped = 0.0, False, task.has_classes
         for positions in examples.in_order():
             (outputs, *others), targets = reference(positions), examples.batch(positions)[1]
             rows: dict[int | str, Tensor] = dict(enumerate(map(as_rows, others)))
             rows |= {"outputs": task.rows(outputs)} if regresses else {}
+            skipped = skipped and targets is not None and bool((targets == IGNORED).all())
             if targets is not None:
                 if labelled := goal.loss is None or fits(task, outputs, targets):
                     check_targets(task, outputs, targets)
                 if labelled and regresses:
                     rows["misses"] = rows["outputs"] - task.target_rows(targets, outputs)
                 if goal.loss:
-                    own_loss += goal.loss(outputs, targets).item() * len(positions) / len(examples)
+                    loss = _users_loss(goal.loss, task, outputs, targets)
+                    own_loss += loss.item() * len(positions) / len(examples)
                     rows |= {"targets": as_rows(targets)} if regresses else {}
             for name, values in rows.items():
                 moments[name] = moments[name] + _moments(values)
+        require(not skipped, f"Every held-out target is {IGNORED}, which is skipped. Give others.")
 
         variances = {name: _variances(each).to(examples.device) for name, each in moments.items()}
         spread = variances.get("outputs", torch.ones(()))
@@ -58,7 +61,9 @@ class Yardstick:
             count, _, squares = moments["misses"]
             noise = (squares / count).to(spread).maximum(LEAST_NOISE * spread)
             noise = noise if goal.knows_loss else noise.minimum(_MOST_NOISE * spread)
-        losses = Losses(task, noise, _weights(task, goal, tuple(outputs.shape[1:]), train))
+        losses = Losses(
+            task, noise, _weights(task, goal, tuple(outputs.shape[1:]), train, examples)
+        )
         further = [variances[number] for number in range(len(others))]
         target_variance = float(variances["targets"].mean()) if "targets" in moments else 0.0
         return cls(goal, losses, further, labelled, own_loss, target_variance)
@@ -71,9 +76,7 @@ class Yardstick:
         """A user's loss for regression is scaled as a Gaussian's is: to 1/2 for the model."""
         if self.goal.loss is None:
             return self.losses.fit(outputs, targets)
-        if self.task.kind == "classification" and not targets.is_floating_point():
-            targets = targets.squeeze(1) if targets.shape[1:] == (1,) else targets
-        loss = self.goal.loss(outputs, targets)
+        loss = _users_loss(self.goal.loss, self.task, outputs, targets)
         return (
             loss / (2 * max(abs(self.own_loss), 1e-12)) if self.task.kind == "regression" else loss
         )
@@ -93,10 +96,31 @@ class Yardstick:
         return sum(self.drifts(outputs, original), outputs[0].new_zeros(())) / (2 * ASSUMED_NOISE)
 
 
-def _weights(task: Task, goal: Goal, shape: tuple[int, ...], train: Source) -> Tensor | None:
+def _users_loss(loss: Loss, task: Task, outputs: Tensor, targets: Tensor) -> Tensor:
+    if task.kind == "classification" and not targets.is_floating_point():
+        targets = targets.squeeze(1) if targets.shape[1:] == (1,) else targets
+    try:
+        value = loss(outputs, targets)
+    except torch.OutOfMemoryError:
+        raise
+    except (TypeError, ValueError, RuntimeError, IndexError) as error:
+        raise BcdlError(
+            f"loss fails on outputs of shape {tuple(outputs.shape)} and {targets.dtype} targets of "
+            f"shape {tuple(targets.shape)}: {error}"
+        ) from error
+    require(
+        isinstance(value, Tensor) and value.numel() == 1,
+        "loss must return a tensor of one number: the mean over the batch.",
+    )
+    return value.reshape(())
+
+
+def _weights(
+    task: Task, goal: Goal, shape: tuple[int, ...], train: Source, val: Source
+) -> Tensor | None:
     if goal.class_weights is None:
         return None
-    labels = train.labels
+    labels = val.labels if train.labels is None else train.labels
     require(labels is not None, "class_weights needs targets of one shape. Pass a loss instead.")
     assert labels is not None
     if task.kind == "classification" and labels.shape[1:] == shape:

@@ -21,7 +21,9 @@ _NUMERIC = (
     rf"^[-+{_MINUS}(<>='\"]*\p{{Sc}}?\s?-?[\d.,{_SPACERS}]*\d[.,]?([eE][-+]?\d+)?"
     r"(\s?[%)\-\"\p{Sc}]|\s[\p{L}°/²]{1,5})?$|^-?\d+[.,]\d+[\p{L}°]{1,3}$"
 )
+_DOTTED = r"\.\d{1,2}\.\d"  # as in dates and versions; thousands come in threes
 _SAMPLE = 10_000  # cells that show what a column holds
+_SAY_WHICH = "Say which sign marks decimals with data.decimal=point or comma (predict: decimal=)."
 
 
 def holds_numbers(cells: pl.Series) -> bool:
@@ -31,7 +33,8 @@ def holds_numbers(cells: pl.Series) -> bool:
     cells = cells.drop_nulls()
     values = cells.gather_every(len(cells) // _SAMPLE + 1).unique().str.to_lowercase()
     values = values.filter(~values.is_in(_NO_NUMBER))
-    return are_flags(values) or 2 * int(values.str.contains(_NUMERIC).sum()) >= len(values)
+    numeric = values.str.contains(_NUMERIC) & ~values.str.contains(_DOTTED)
+    return are_flags(values) or 2 * int(numeric.sum()) >= len(values)
 
 
 def read_numbers(
@@ -75,7 +78,7 @@ def _decimal_mark(table: Table, names: Sequence[str]) -> str:
     name, row = next((name, rows[0]) for name, rows in doubtful.items() if len(rows))
     raise BcdlError(
         f"{table.place(row, name)}: the {mark!r} in {columns[name][row]} could mark decimals or "
-        "thousands. Say which sign marks decimals: data.decimal=point or data.decimal=comma."
+        f"thousands. {_SAY_WHICH}"
     )
 
 
@@ -116,7 +119,7 @@ def _fault(cell: str, value: float, mark: str) -> str:
     if cell.lstrip("+-").replace(".", "").replace(",", "").isdigit():
         return (
             f"{cell!r} does not fit the file's other numbers, which have {mark!r} before their "
-            "decimals. Correct it, or if it has thousands marked, set data.decimal=point or comma."
+            f"decimals. Correct it, unless it has thousands marked. {_SAY_WHICH}"
         )
     return (
         f"{cell!r} is no plain number, in a column of numbers. Correct it, and drop any unit. "

@@ -73,6 +73,7 @@ class Table:
 def read_table(path: Path, wanted: Sequence[str]) -> Table:
     """The names in `wanted` show which row is the header, and what separates its cells."""
     text = _text(path)
+    require(text and not text.isspace(), f"{path} is empty.")
     separator, head, start = _head(text, wanted)
     above, header = head[start]
     names = _respelled([*map(tidy, header)], wanted)

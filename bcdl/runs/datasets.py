@@ -24,8 +24,8 @@ from bcdl.tasks import Kind
 
 _OTHER_DATA = (
     "Choose the data it was made for, as in data=npz data.path=FILE. "
-    "For an image folder, data.size and data.channels set the shape, and for sound, data.rate "
-    "and data.seconds."
+    "For a table, data.features and data.target set the columns and their order; for images, "
+    "data.size and data.channels set the shape; and for sound, data.rate and data.seconds."
 )
 
 

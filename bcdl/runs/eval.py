@@ -88,8 +88,9 @@ def _evaluate(job: Job, dataset: Dataset, predictor: Predictor) -> float:
     result.write(job.folder / "eval.json")
     how = f"{samples} samples" if samples else "the file" if job.config.file else "posterior mean"
     row = [how, percent(val.error), percent(test.error), f"{test.nll:.4f}", f"{test.ece:.4f}"]
+    columns = len(row) - (dataset.task.kind == "regression")  # which states no confidence
     print(f"\nEvaluated into {shown(job.home / 'eval.json')}\n")
-    print_table(["prediction", "val error", "test error", "NLL", "ECE"], [row])
+    print_table(["prediction", "val error", "test error", "NLL", "ECE"][:columns], [row[:columns]])
     print_parts({"test": test.metrics})
     if novelty := result.unfamiliar:
         print(

@@ -45,6 +45,7 @@ class Scores:
     blind_error: float  # that of the best constant answer
     ece: float = 0.0  # the mean gap between confidence and accuracy, from 0 to 1
     calibration: list[dict[str, float]] = field(default_factory=list)  # the bins with examples
+    counts: dict[str, int] = field(default_factory=dict)  # of every class, even an absent one
 
     @property
     def error(self) -> float:
@@ -113,7 +114,8 @@ def _classes(task: Task, counts: Array, hits: Array, nats: Array, bins: Array) -
     ]
     blind = float(100 * (total - counts.max(1).sum()) / total)
     ece = float(np.abs(bins[1] - bins[2]).sum() / total)
-    return Scores(metrics, parts, float(nats / total), blind, ece, calibration)
+    sizes = dict(zip(sides, map(int, counts.flat), strict=True))
+    return Scores(metrics, parts, float(nats / total), blind, ece, calibration, sizes)
 
 
 def _sum_errors(task: Task, outputs: Array, targets: Array) -> list[Array]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bcdl.errors import printable, require, suggest
+from bcdl.errors import BcdlError, printable, require, suggest
 from bcdl.tasks.task import Task
 
 # "auto" leaves classes alone until one is this much rarer than another, and then takes this power
@@ -48,9 +48,10 @@ def _listed(given: Mapping[Any, float] | Sequence[float], names: Sequence[str]) 
             remedy = printable(suggest(name, names))
             require(name in names, f"class_weights names {name!r}, which is no class. {remedy}")
         given = [by_name.get(name, 1) for name in names]
-    weights = np.array([float(weight) for weight in given])
-    require(
-        len(weights) == len(names) and ((weights > 0) & np.isfinite(weights)).all(),
-        f"class_weights must be {len(names)} numbers above 0, not {weights.tolist()}.",
-    )
+    wanted = f"class_weights must be {len(names)} numbers above 0, not {given}."
+    try:
+        weights = np.array([float(weight) for weight in given])
+    except (TypeError, ValueError) as error:
+        raise BcdlError(wanted) from error
+    require(len(weights) == len(names) and ((weights > 0) & np.isfinite(weights)).all(), wanted)
     return weights

@@ -160,7 +160,7 @@ def test_an_error_budget_is_met_and_used(compress, model, data, options):
 def test_a_budget_that_cannot_be_met_names_the_nearest(compress):
     with pytest.raises(bcdl.BcdlError, match=r"max_bytes=10\. The nearest was \d+ bytes"):
         compress(max_bytes=10, tune=PLAIN)
-    with pytest.raises(bcdl.BcdlError, match=r"nearest added \d+\.\d+ points, at \d+ bytes"):
+    with pytest.raises(bcdl.BcdlError, match=r"nearest added \d+\.\d+ points of .*, at \d+ bytes"):
         compress(max_bytes=200, max_error_increase=0, tune=PLAIN)
 
 

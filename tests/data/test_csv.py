@@ -64,6 +64,7 @@ SPELLINGS = {
     "row number": added("n", range(1, 31)),
     "id": added("PatientId", range(5, 3000, 100)),
     "free text": added("remark", [f"seen by {i}" for i in range(30)]),
+    "dotted dates": added("day", [f"{i + 1:02}.1.2024" for i in range(30)]),
     "empty column": added("remark", [""] * 30),
 }
 
@@ -107,7 +108,7 @@ def test_a_table_reads_alike_however_it_was_saved(load, tmp_path, spelling):
         (text(ROWS[1:], ROWS[0]), {}, "A row must name the columns"),
         ("5.1,3.5,4.4,0\n4.9,3.0,1.4,1\n", {"target": 0}, "values, not names"),
         (text([]), {}, "no rows"),
-        ("", {}, "no column 'kind'"),
+        ("", {}, "is empty"),
         (text().encode("utf-16"), {}, "not UTF-8"),
     ],
 )
