@@ -17,7 +17,7 @@ from torch import Tensor, nn
 import bcdl
 
 IMAGES, SENTENCES = 512, 768  # to calibrate on
-WINDOW, CALIBRATION_WINDOWS, TEST_WINDOWS = 512, 32, 32  # of tokens, from the start of each text
+WINDOW, CALIBRATION_WINDOWS, TEST_WINDOWS = 512, 32, 32  # of tokens
 BATCH = 32
 
 
@@ -75,20 +75,20 @@ def distilgpt2(sources: Record) -> Benchmark:
     name = "distilbert/distilgpt2"
     tokenizer = AutoTokenizer.from_pretrained(name)
 
-    def windows(split: str, count: int) -> list[Tensor]:
+    def windows(split: str) -> list[Tensor]:
         text = Path(sources["data"], f"{split}.txt").read_text(encoding="utf-8")
-        tokens = tokenizer(text, verbose=False)["input_ids"][: count * WINDOW]
-        return list(torch.tensor(tokens).view(count, 1, WINDOW))
+        tokens = tokenizer(text, verbose=False)["input_ids"]
+        return list(torch.tensor(tokens).unfold(0, WINDOW, WINDOW)[:, None])
 
     def score(net: Any) -> float:
         losses = [
             nn.functional.cross_entropy(net(tokens).logits[0, :-1], tokens[0, 1:]).item()
-            for tokens in windows("test", TEST_WINDOWS)
+            for tokens in windows("test")[:TEST_WINDOWS]
         ]
         return exp(sum(losses) / len(losses))
 
     model = AutoModelForCausalLM.from_pretrained(name, use_cache=False)
-    return Benchmark(model.eval(), windows("valid", CALIBRATION_WINDOWS), score)
+    return Benchmark(model.eval(), Random(0).sample(windows("valid"), CALIBRATION_WINDOWS), score)
 
 
 def accuracy(logits: Tensor, labels: list[int]) -> float:

@@ -36,6 +36,9 @@ _UNSHARED = 0.1  # of a row's curvature is added as its own, which no other row 
 _IDLE = 0.02  # of the typical row's curvature goes to every row, active or not
 _UNSEEN = 0.05  # of a rare token's curvature is the least that an unseen token gets,
 _UNSEEN_TOGETHER = 1000  # and together they count as this many, so a table of positions stays whole
+# A head with so many rows scores a vocabulary, and other texts favour other words. So each row also
+# gets a multiple of the mean curvature of the rarer ones, which are this share of all.
+_VOCABULARY, _OTHER_TOPICS, _RARER = 8192, 2, 0.9
 _RIDGE = 1.0  # times columns / positions is the share of C's typical diagonal that is added to it
 _SKETCH_RIDGE = 0.05  # that share, where C is known only from its sketch
 
@@ -116,6 +119,9 @@ class _Tally:
         rows = self.rows.curvature().scaled(self.total / self.tempered.clamp(min=TINY))
         if self.groups > 1:  # rows of different groups cannot make up for one another
             rows = Curvature.of_diagonal(rows.diagonal)
+        if len(self.unseen) >= _VOCABULARY:
+            rarer = rows.diagonal.sort().values[: int(_RARER * len(self.unseen))]
+            rows = rows.plus(_OTHER_TOPICS * rarer.mean())
         rows = rows.plus(self.unseen + self._tokens()).scaled(1 / probed)
         rows = rows.plus(_UNSHARED * rows.factor.square().sum(1) + _IDLE * typical(rows.diagonal))
         trace, bias = float(self.columns.diagonal.sum()), float(self.bias) / probed
