@@ -9,7 +9,8 @@
 
 A setting is an arm, and keywords for `bcdl.compress` or NNCodec's `compress`, as ARM:KEY=JSON,...
 bcdl's arm also takes epochs of tuning, and NNCodec's an embedding_qp for embedding tables.
-Writing and loading each run in a process of their own. The quality is the decoded file's.
+Writing, and loading up to float arrays, each run in a process of their own.
+The quality is the decoded file's.
 """
 
 import argparse

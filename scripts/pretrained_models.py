@@ -125,9 +125,10 @@ def load(benchmark: Benchmark, file: Path, record: Record) -> Any:
         parameter.fill_(torch.nan)  # so that whatever the file lacks shows in the score
     with measured(record, "load"):
         small = bcdl.load(file)
-        if record["options"].get("weights_only", benchmark.weights_only):
-            return small.load_into(benchmark.model)
-        return small.predict
+        layers = (small.state if small.weights_only else small.program).layers.values()
+        floats = [layer.weights.real for layer in layers]  # which is where NNCodec ends
+    del floats
+    return small.load_into(benchmark.model) if small.weights_only else small.predict
 
 
 def main() -> None:

@@ -131,6 +131,16 @@ def test_padded_positions_do_not_count():
     assert strengths[0] == strengths.min()
 
 
+def test_words_that_the_inputs_never_call_for_keep_some_precision(monkeypatch):
+    monkeypatch.setattr("bcdl.compression.calibration.effects._VOCABULARY", 100)
+    head, batches = nn.Linear(4, 100), [torch.randn(64, 4)]
+    head.bias.data = torch.linspace(-30, 0, 100)
+    runner = runner_of(head)
+    effects = measure(runner, set(), batches, Probes(runner, batches, Task()), 0)
+    strengths = effects["weight"].rows.diagonal
+    assert strengths[0] > strengths[50] / 2  # though it is e^15 times less likely
+
+
 def test_the_measured_effect_foretells_what_noise_in_a_layer_does():
     model = nn.Sequential(nn.Conv1d(4, 8, 3), nn.ReLU(True), nn.Flatten(), nn.Linear(48, 5))
     runner, batches = runner_of(model), list(torch.randn(512, 4, 8).split(64))
