@@ -35,6 +35,11 @@ from bcdl.tasks.check import Check
 _NARROWING_BITS = 8  # RAM depends on the shapes, so any fine rounding serves to find it
 _USUAL_SAMPLE = 10_000  # examples that the usual range of inputs is measured on
 _STRAYS = "Its outputs stray too far from the model's, overall or for one class or output. "
+_HARMLESS_POINTS = 1  # of the outputs' variance, whatever they mean
+_NO_TASK = (
+    "The outputs were kept and checked as quantities, as nothing says what they mean. If they are "
+    "a classifier's, a rare class may be lost unseen. Give task to settle it."
+)
 
 
 @dataclass(frozen=True)
@@ -134,6 +139,8 @@ def run(
         *_notes(trained, pruned, candidates, chosen, judge, settings),
         *warnings_of(check, settings),
     ]
+    if not is_known and (check.file_error or 0) > _HARMLESS_POINTS:
+        notes.append(_NO_TASK)
     candidates[chosen].file.check = check
     parameters = sum(parameter.numel() for parameter in frozen.parameters())
     return Outcome(trained, parameters, pruned, step, candidates, chosen, check, notes)

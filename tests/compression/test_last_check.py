@@ -139,3 +139,10 @@ def test_a_recurrent_layers_outputs_are_compared_by_unit(batch_first):
     batches = [torch.randn(24, length, 2) for length in (4, 7)]
     small = bcdl.compress(Encoder(), batches[0], calibration=batches, weights_only=True, bits=8)
     assert small.check.verdict == "close"
+
+
+def test_a_coarse_file_of_unknown_task_says_how_it_was_checked(recwarn):
+    net, x = nn.Linear(8, 3), torch.randn(200, 8)
+    for task, warns in (("classification", False), (None, True)):
+        bcdl.compress(net, x[:1], weights_only=True, calibration=x, bits=2, task=task)
+        assert any("checked as quantities" in str(each.message) for each in recwarn) == warns
