@@ -21,7 +21,7 @@ from bcdl.cli.hydra_internals import Hydra, UserYaml, create_config_search_path
 from bcdl.errors import BcdlError, require, suggest
 from bcdl.runs.configs import config_from
 from bcdl.runs.request import Line, Request, key_of
-from bcdl.runs.schema import CONF, GROUPS, PATHS, Config, Teacher
+from bcdl.runs.schema import CONF, GROUPS, OPTIONAL_GROUPS, PATHS, Config, Teacher
 
 _LAUNCHERS = ("joblib", "submitit_local", "submitit_slurm")
 
@@ -95,14 +95,19 @@ def request_from(line: Line, composed: DictConfig, hydra: Any) -> Request:
     )
     for key in PATHS:
         _anchor(values, key, line)
+    overrides = OmegaConf.to_container(hydra.overrides.task)
+    assert isinstance(overrides, list)
+    typed = [key_of(override) for override in overrides]
+    for group in OPTIONAL_GROUPS:  # augment=none also drops the options that an experiment gave
+        alone = [key for key in typed if key.partition(".")[0] == group] == [group]
+        if alone and "_target_" not in values[group]:
+            values[group] = {}
     config = config_from(values)
     teacher = config.teacher
     require(  # not in the schema, as a stored config keeps the defaults of its own release
         teacher.run or teacher.net or teacher.model or teacher.train == Teacher().train,
         "teacher.train needs a net to train. Add +net@teacher.net=lenet5, or another net.",
     )
-    overrides = OmegaConf.to_container(hydra.overrides.task)
-    assert isinstance(overrides, list)
     choices = {group: hydra.runtime.choices.get(group) for group in GROUPS}
     return Request(line, config, [o.removeprefix("++") for o in overrides], choices)
 

@@ -54,6 +54,10 @@ assert not {"torch", "numpy", "hydra", "pydantic"} & set(sys.modules)
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
 
 
+def test_no_augmentation_overrules_an_experiments():
+    assert "augment: {}" in succeed("run", "experiment=mnist_firmware", "augment=none", "-c", "job")
+
+
 def test_version_is_bcdls_own():
     assert succeed("train", "--version") == f"bcdl {__version__}\n"
 
