@@ -7,7 +7,7 @@ from bcdl.compression.judge import Judge
 from bcdl.compression.limits import Limits, load, spelled
 from bcdl.compression.settings import Settings
 from bcdl.compression.subject import Subject
-from bcdl.errors import BcdlError
+from bcdl.errors import BcdlError, require
 from bcdl.model import CompressedModel
 from bcdl.tasks.check import FEWEST_ANSWERS, Check, Worst, losses_by_part
 
@@ -47,6 +47,8 @@ def choose(candidates: Mapping[str, Candidate], settings: Settings, judge: Judge
     """The most accurate file within a size budget, the smallest within the error's, and with
     neither, the smallest that is about as good as the best."""
     subjects = {name: c.decoded for name, c in candidates.items() if not c.decoded.is_constant}
+    given = " and ".join(f"{key}={most}" for key, most in settings.limits.items())
+    require(subjects, f"No working model fits in {given or 'these settings'}: no weight was left.")
     sizes = {name: candidates[name].file.nbytes for name in subjects}
     loads = {name: load(candidates[name].used, settings.limits) for name in subjects}
     if min(loads.values()) > 1:

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from torch import nn
 import bcdl
 from bcdl.capture.lower import lower
 from bcdl.codec import file
-from bcdl.compression.calibration import Calibration
+from bcdl.compression.calibration import Calibration, search
 from bcdl.compression.calibration.probes import Probes
 from bcdl.compression.own_module import OwnModule
 from bcdl.compression.subject import Graph
@@ -206,3 +207,18 @@ def test_each_output_is_kept_in_proportion_to_its_spread():
 def test_useless_inputs_are_refused(batches, message):
     with pytest.raises(BcdlError, match=message):
         Calibration(OwnModule.of(mlp()), batches, None, CPU)
+
+
+def test_a_budget_that_leaves_no_weight_is_refused():
+    x = smooth(32, 24)
+    with pytest.raises(BcdlError, match="No working model fits in max_bytes=10"):
+        bcdl.compress(mlp(), x, calibration=x, max_bytes=10)
+
+
+def test_the_search_gets_past_a_size_that_misses_by_a_byte():
+    def steered(steering):
+        steering.spent = 200  # it spends the same for a range of budgets
+        size = 201 if steering.budget > 195 else 196
+        return SimpleNamespace(size=size, encode=lambda: SimpleNamespace(content=bytes(size)))
+
+    assert search.fill(steered, {}, 200, 0, 0.01).size == 196

@@ -9,6 +9,7 @@ from bcdl.compression.subject import Key, Subject
 from bcdl.graph.weights import Array
 
 _MOST_PASSES = 12
+_NARROW = 1.05  # a file within this factor of its budget is not the smallest that there is
 _MOST_LEAP = 16.0  # the factor between one divergence that is tried and the next
 
 S = TypeVar("S", bound=Subject)
@@ -32,8 +33,12 @@ def fill(
         rank = (size > max_bytes, abs(size - max_bytes))
         if best is None or rank < best[0]:
             best = rank, found
-        if size in sizes or best[0] <= (False, number * slack * max_bytes):
+        if best[0] <= (False, number * slack * max_bytes):
             break
+        if size in sizes:
+            if not max_bytes < size <= _NARROW * max_bytes:
+                break
+            aim -= size - aim  # it keeps missing by a few bytes
         sizes.append(size)
         forecast, budget = steering.learnt, steering.spent + aim - size
     assert best
