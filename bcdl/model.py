@@ -150,13 +150,19 @@ class CompressedModel:
 
     def to_integer(self, examples: ArrayLike | None = None) -> "Firmware":
         """Integer C, to write or to run in numpy. A file that holds no activation ranges needs a
-        batch of `examples`, as `predict` takes them, to measure those on."""
+        batch of `examples`, as `predict` takes them, to measure those on. A warning then says
+        if they seem to be on another scale, or if the C is much worse than the file."""
         from bcdl.export.integer import Firmware
+        from bcdl.export.integer.fidelity import unfaithful
 
         program = self.program
-        if examples is not None and not program.ranges and len(program.input_shapes) == 1:
-            program = with_ranges(program, np.asarray(examples))
-        return Firmware(program, self.content)
+        if examples is None or program.ranges or len(program.input_shapes) > 1:
+            return Firmware(program, self.content)
+        batch = _floats(examples)
+        firmware = Firmware(with_ranges(program, batch), self.content)
+        if warning := unusual(batch, program.signature) or unfaithful(firmware.twin, batch):
+            warnings.warn(warning, stacklevel=2)
+        return firmware
 
     def __repr__(self) -> str:
         if isinstance(self.stored, State):

@@ -1,6 +1,8 @@
 """`bcdl export`: a `.bcdl` file as ONNX, C, a torch program or safetensors."""
 
 import shutil
+import sys
+import warnings
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
@@ -15,7 +17,7 @@ from bcdl.runs.files import open_model
 from bcdl.runs.folders import existing, output_folder, refuse_to_overwrite
 from bcdl.runs.replacing import drafted
 from bcdl.runs.schema import Config
-from bcdl.runs.terminal import percent, print_table, shown
+from bcdl.runs.terminal import percent, print_table, printable_lines, shown
 
 _FORMATS = {
     "onnx": ("bcdl.export.onnx", ["{}.onnx"]),
@@ -79,5 +81,8 @@ def _writer(model: CompressedModel, config: Config) -> tuple[Callable[..., Footp
 
     from bcdl.runs.firmware import measured  # data sets need torch
 
-    firmware, errors = measured(model, config)
+    with warnings.catch_warnings(record=True) as caught:
+        firmware, errors = measured(model, config)
+    for warning in caught:
+        print(f"Warning: {printable_lines(str(warning.message))}", file=sys.stderr)
     return firmware.write, errors

@@ -1,6 +1,6 @@
 """The limits on a file and on its integer C, and how much of each a subject takes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -11,7 +11,8 @@ from bcdl.compression.subject import Graph, Subject
 from bcdl.data.examples import Source
 from bcdl.errors import require
 from bcdl.export.integer import Firmware
-from bcdl.export.integer.lowering import require_one_port
+from bcdl.export.integer.fidelity import unfaithful
+from bcdl.export.integer.lowering import lower, require_one_port
 from bcdl.graph.ranges import SAMPLE, with_ranges
 from bcdl.graph.weights import Array
 
@@ -89,6 +90,13 @@ class Limits:
 
     def fit(self, subject: Subject) -> bool:
         return load(self.used(self.ranged(subject)), self.most) <= 1
+
+    def warnings(self, ranged: Subject) -> Iterator[str]:
+        """Of integer C that the limits were set for, and that does not follow its file."""
+        if _LINKED & self.most.keys() and self.examples is not None:
+            assert isinstance(ranged, Graph)
+            if warning := unfaithful(lower(ranged.program), self.examples):
+                yield warning
 
 
 def spelled(used: Mapping[str, int]) -> str:

@@ -138,6 +138,7 @@ def run(
     notes = [
         *_notes(trained, pruned, candidates, chosen, judge, settings),
         *warnings_of(check, settings),
+        *limits.warnings(candidates[chosen].decoded),
     ]
     if not is_known and (check.file_error or 0) > _HARMLESS_POINTS:
         notes.append(_NO_TASK)

@@ -1,6 +1,8 @@
 """Integer C against its numpy twin, and the twin against floats."""
 
 import subprocess
+import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,8 +17,9 @@ from bcdl.codec.file import encode
 from bcdl.export.integer import Firmware
 from bcdl.graph import ops
 from bcdl.graph.interpreter import predict
-from bcdl.graph.program import Signature
+from bcdl.graph.program import Signature, Usual
 from bcdl.graph.weights import QuantisedWeights
+from bcdl.tasks.task import Task
 
 SANITISED = ("-O1", "-fsanitize=undefined,address", "-fno-sanitize-recover=all")
 DRIVER = """
@@ -71,7 +74,7 @@ def test_the_largest_weights_on_the_largest_inputs_do_not_overflow(tmp_path):
     firmware = Firmware(measured(b.program()))
     twin, inputs = firmware.twin, np.full((1, 3000), -32768, np.int16)
     exact = predict(twin.program, (inputs - twin.offsets) / twin.gains)[0]
-    np.testing.assert_allclose(in_c(firmware, inputs, tmp_path) * twin.output_scale, exact, 0.05)
+    np.testing.assert_allclose(in_c(firmware, inputs, tmp_path) * twin.output_scales, exact, 0.05)
 
 
 @pytest.mark.parametrize("net", [small_net, usual_net])
@@ -160,3 +163,58 @@ def test_two_models_share_a_folder_and_a_program(tmp_path):
     Firmware(usual_net(0)).write(tmp_path, "table", "table")
     (tmp_path / "main.c").write_text('#include "cats.h"\n#include "table.h"\nint main(void) {}\n')
     subprocess.run([*STRICT, *tmp_path.glob("*.c")], cwd=tmp_path, check=True)
+
+
+def a_price_and_a_rate(task):
+    b = Builder(Signature((6,)))
+    y = b.dense(b.relu(b.dense(0, 8)), 2)
+    b.add(ops.Affine(np.float32([2**18, 2**-4]), np.float32([2**19, 0.5])), y)
+    return measured(replace(b.program(), task=task))
+
+
+def test_quantities_of_unlike_sizes_get_a_scale_each(tmp_path):
+    program = a_price_and_a_rate(Task("regression"))
+    firmware, x = Firmware(program), examples(program)
+    firmware.write(tmp_path)
+    main = """
+    #include <stdio.h>
+    #include "model.h"
+    int main(void) {
+        const float scales[] = MODEL_OUTPUT_SCALES;
+        model_input_t input[MODEL_INPUT_SIZE];
+        int32_t outputs[2];
+        while (fread(input, sizeof input, 1, stdin)) {
+            model_predict_int(input, outputs);
+            for (int i = 0; i < 2; i++) printf("%.9g ", (double)(outputs[i] * scales[i]));
+        }
+        return 0;
+    }
+    """
+    written = build_and_run(tmp_path, main, *SANITISED, stdin=firmware.twin.quantize(x).tobytes())
+    found, exact = np.float32(written.split()).reshape(-1, 2), predict(program, x)
+    np.testing.assert_allclose(found, firmware.twin.predict(x), 1e-6)
+    assert (np.abs(found - exact) < 0.01 * exact.std(0)).all()
+
+
+def test_c_that_does_not_follow_its_file_is_warned_of():
+    unknown, known = (
+        bcdl.CompressedModel(encode(replace(a_price_and_a_rate(task), ranges=())).content)
+        for task in (None, Task("regression"))
+    )
+    x = examples(known.program)
+    with pytest.warns(UserWarning, match="integer C is much worse"):
+        assert unknown.to_integer(x).twin.output_scales.size == 1  # they may be logits
+    with warnings.catch_warnings(action="error"):
+        known.to_integer(x)
+
+
+def test_examples_for_ranges_are_checked_as_those_to_predict_are():
+    program = small_lenet()
+    signature = replace(program.signature, usual=Usual(0, 30, 255))
+    model = bcdl.CompressedModel(encode(replace(program, signature=signature)).content)
+    with pytest.warns(UserWarning, match="no other scaling"):
+        model.to_integer(examples(program) / 255)
+    with pytest.raises(bcdl.BcdlError):
+        model.to_integer(["a"])
+    with pytest.raises(bcdl.BcdlError, match="Call quantize first"):
+        Firmware(measured(program)).twin.predict_int([[1, 2]])

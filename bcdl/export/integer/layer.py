@@ -96,12 +96,13 @@ class Draft:
         weights = Weights(values, old.step * np.abs(scale), old.bias * scale + op.shift)
         return replace(self, conv=replace(self.conv, weights=weights))
 
-    def output_scale(self) -> float:
-        """One at which no output can be large, whatever the input."""
+    def output_scales(self) -> Array:
+        """For each row, one at which no output can be large, whatever the input."""
         weights, x = self.conv.weights, self.x
         largest = max(abs(cell - x.zero) for cell in x.buffer.limits) * x.scale
         sums = np.abs(weights.values).sum((1, 2, 3)) * weights.step.astype(np.float64) * largest
-        return float(np.float32((sums + np.abs(weights.bias)).max() / _OUTPUT_TOP)) or 1.0
+        scales = ((sums + np.abs(weights.bias)) / _OUTPUT_TOP).astype(np.float32)
+        return np.where(scales > 0, scales, scales.max() or np.float32(1))
 
     def step(self, y: View, at: int = 0) -> Layer:
         x, (grid, conv) = self.x, _on_grid(self.conv, self.x)

@@ -19,6 +19,7 @@ from bcdl.graph.weights import Array, along_channels
 
 _MOVES = ops.Take | ops.Spread | ops.Reshape | ops.Permute | ops.Crop
 _CHANCES = (ops.Softmax(log=False), ops.Softmax(log=True), ops.Activation("sigmoid"))
+_UNLIKE = 32  # outputs that differ more in size lose too many bits on one scale
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +71,7 @@ class _Lowering:
         program = self.program
         first, gains, offsets = self._input()
         source = self._view(first).buffer
-        last, left_off = _result(program)
+        last, left_off = result(program)
         for value in range(first + 1, last + 1):
             op, inputs = program.nodes[value - 1]
             try:
@@ -84,12 +85,20 @@ class _Lowering:
                     f"{type(op).__name__} (op {value} of this model) has no integer form"
                     f"{f' {reason}'.rstrip()}. Use the float C export, or change the net."
                 ) from None
-        draft = self._open(max(first, last))
-        size = prod(program.output_shape)
-        output = View(Buffer(size, WORD, "outputs"), np.arange(size), draft.output_scale())
+        output, scales = self._output(self._open(max(first, last)))
+        return Plan(program, self.steps, source, gains, offsets, output, scales, left_off)
+
+    def _output(self, draft: Draft) -> tuple[Buffer, Array]:
+        """With one scale, or one for each output where a price, say, would drown a rate. What
+        may be logits keeps one, as callers compare those unscaled."""
+        size, by_row = prod(self.program.output_shape), draft.output_scales()
+        task, scales = self.program.task, by_row.max(keepdims=True)
+        output = View(Buffer(size, WORD, "outputs"), np.arange(size), float(scales[0]))
+        if task and task.kind == "regression" and output.scale > _UNLIKE * by_row.min():
+            draft = draft.scaled(ops.Affine(scales / by_row, 0 * by_row))
+            scales = by_row.repeat(size // len(by_row))
         self.steps.append(draft.step(output))
-        ends = source, gains, offsets, output.buffer, output.scale, left_off
-        return Plan(program, self.steps, *ends)
+        return output.buffer, scales
 
     def _input(self) -> tuple[int, Array, Array]:
         """The value that the caller's cells stand for, and how raw values become those cells. A
@@ -219,7 +228,7 @@ class _Lowering:
         return Draft.copy(self._view(value))
 
 
-def _result(program: Program) -> tuple[int, bool]:
+def result(program: Program) -> tuple[int, bool]:
     """The value that the outputs hold, and whether a softmax or sigmoid follows it."""
     value, left_off = len(program.nodes), False
     while value:

@@ -26,7 +26,7 @@ class Plan:
     gains: Array
     offsets: Array
     output: Buffer
-    output_scale: float
+    output_scales: Array  # one value, or one for each
     left_off: bool  # whether the program ends in a softmax or sigmoid that the steps leave off
 
     @property
@@ -44,8 +44,9 @@ class Plan:
         cells = np.fmin(np.fmax(cells, low), high)
         return np.trunc(cells + np.copysign(np.float32(0.5), cells)).astype(self.input.kind)
 
-    def predict_int(self, inputs: Array) -> Array:
+    def predict_int(self, inputs: ArrayLike) -> Array:
         """As `model_predict_int`, bit for bit, for a batch."""
+        inputs = np.asarray(inputs)
         require(
             inputs.dtype == self.input.kind,
             f"This model takes {self.input.kind}, not {inputs.dtype}. Call quantize first.",
@@ -60,7 +61,8 @@ class Plan:
 
     def predict(self, raw: ArrayLike) -> Array:
         """Real outputs for a batch of raw values: logits, where a softmax was left off."""
-        return self.predict_int(self.quantize(raw)) * np.float32(self.output_scale)
+        outputs = self.predict_int(self.quantize(raw))
+        return (outputs.reshape(-1, self.output.size) * self.output_scales).reshape(outputs.shape)
 
     def _run(self, inputs: Array) -> Array:
         memory = {self.input: inputs}
