@@ -119,6 +119,12 @@ def compress(
             if each is not None
         }
         train, val = sources.get("data") or sources.get("calibration"), sources.get("val_data")
+        if train and calibration is not None:
+            require(
+                len(train) == 1 or _varies(train),
+                "The inputs in calibration are all the same, so a file could ignore its input and "
+                "pass the check. Give real ones, or leave calibration out.",
+            )
         if train and val is None:
             require(len(train) > 1, "One example is too few to hold some out. Give more.")
             share = _HELD_OUT if calibration is None else _HELD_OUT_OF_CALIBRATION
@@ -140,6 +146,15 @@ def compress(
     for note in outcome.notes:
         warnings.warn(note, stacklevel=2)
     return outcome.best
+
+
+def _varies(examples: Source) -> bool:
+    first = list(tensors_in(examples.batch(slice(0, 1))[0]))
+    return any(
+        x.shape[1:] != one.shape[1:] or (x != one).any()
+        for inputs, _ in examples.batches()
+        for x, one in zip(tensors_in(inputs), first, strict=True)
+    )
 
 
 def _augmentation(given: Any, example: Inputs, train: Source) -> Augment:

@@ -146,3 +146,9 @@ def test_a_coarse_file_of_unknown_task_says_how_it_was_checked(recwarn):
     for task, warns in (("classification", False), (None, True)):
         bcdl.compress(net, x[:1], weights_only=True, calibration=x, bits=2, task=task)
         assert any("checked as quantities" in str(each.message) for each in recwarn) == warns
+
+
+def test_calibration_on_one_input_repeated_is_refused():
+    x = torch.ones(50, 8)
+    with pytest.raises(bcdl.BcdlError, match="all the same"):
+        bcdl.compress(nn.Linear(8, 3), x[:1], weights_only=True, calibration=x)
