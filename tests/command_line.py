@@ -49,7 +49,7 @@ def follow(guide, *keys):
             Path(named[1]).write_text(code)
         elif language == "python":
             exec(code, {})
-        else:
+        elif language == "sh":
             for line in code.replace("\\\n", "").splitlines():
                 words = shlex.split(line, comments=True)[1:]
                 printed[line] = succeed(*words, *(keys if words[0] == "run" else ()))
