@@ -143,7 +143,10 @@ class Judge:
         parts = more.parts | quality.parts
         for name in more.parts.keys() & quality.parts.keys():
             parts[name] = quality.parts[name].joined(more.parts[name])
-        divergence = max(quality.divergence, more.divergence)
+        # Without labels they may be a handful of one rare class, which must not outvote the rest.
+        count = len(self.witnesses.examples)
+        share = 1 if self.labelled else count / (count + len(self.val.examples))
+        divergence = quality.divergence + share * max(more.divergence - quality.divergence, 0)
         return Quality(quality.scores, quality.metric, quality.loss, divergence, parts)
 
     @torch.no_grad()

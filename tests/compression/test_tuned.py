@@ -53,12 +53,6 @@ def compress(net):
     return lambda **settings: outcome_of(net, x, x[:2], **settings)
 
 
-@pytest.fixture
-def by_divergence(monkeypatch):
-    """Whether so coarse a file loses too much of one class is chance, which must not choose."""
-    monkeypatch.setattr(pipeline.Judge, "keeps_parts", lambda *_: True)
-
-
 def integers(outcome, name):
     return [weights.values for weights in outcome.candidates[name].decoded.weights.values()]
 
@@ -69,7 +63,7 @@ def divergence(net, file):
     return F.kl_div(ours, theirs, reduction="batchmean", log_target=True).item()
 
 
-def test_a_short_run_keeps_the_integers_and_comes_closer(net, compress, by_divergence):
+def test_a_short_run_keeps_the_integers_and_comes_closer(net, compress):
     outcome = compress(max_bytes=500, tune=SHORT)
     assert outcome.chosen == "tuned"
     assert outcome.best.nbytes <= 500
@@ -79,7 +73,7 @@ def test_a_short_run_keeps_the_integers_and_comes_closer(net, compress, by_diver
     assert divergence(net, outcome.best) < divergence(net, calibrated)
 
 
-def test_a_long_run_retrains_them_within_a_fixed_width(net, compress, by_divergence, monkeypatch):
+def test_a_long_run_retrains_them_within_a_fixed_width(net, compress, monkeypatch):
     monkeypatch.setattr(tuned, "_LONG", 400)
     outcome = compress(bits=2, max_bytes=450, tune=Tuning(epochs=16, batch_size=32))
     before, after = (integers(outcome, name) for name in ("calibrated", "tuned"))
