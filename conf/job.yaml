@@ -1,5 +1,5 @@
 # What train, compress, eval and run share, so that an experiment works with each of them.
-# `schema` holds every other key and its default: see bcdl/runs/schema.py.
+# `schema` holds every other key and its default: see bcdl/runs/config/schema.py.
 defaults:
   - schema
   - _self_

@@ -18,7 +18,7 @@ from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from bcdl.runs.replacing import drafts, settle
+from bcdl.runs.store.replacing import drafts, settle
 
 Process = subprocess.Popen[bytes]
 

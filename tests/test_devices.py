@@ -12,8 +12,8 @@ import bcdl
 from bcdl.compression import pipeline
 from bcdl.compression.settings import Settings
 from bcdl.data.examples import Examples
-from bcdl.runs import execute
-from bcdl.runs.schema import CONF
+from bcdl.runs.commands import execute
+from bcdl.runs.config.schema import CONF
 from bcdl.training.elbo import fit
 from bcdl.training.recipe import Recipe
 

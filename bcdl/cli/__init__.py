@@ -11,8 +11,8 @@ from importlib import import_module
 from bcdl import __version__
 from bcdl.cli import usage
 from bcdl.errors import BcdlError, require, suggest
-from bcdl.runs.memory import enough_memory
-from bcdl.runs.schema import JOBS, KEYS
+from bcdl.runs.config.memory import enough_memory
+from bcdl.runs.config.schema import JOBS, KEYS
 from bcdl.runs.terminal import printable_lines
 
 

@@ -10,9 +10,9 @@ from typing import NoReturn
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from bcdl.errors import BcdlError, require
-from bcdl.runs.checks import unknown_key
-from bcdl.runs.request import Line, key_of
-from bcdl.runs.schema import JOBS, KEYS, PATHS, Config, flatten
+from bcdl.runs.config.checks import unknown_key
+from bcdl.runs.config.request import Line, key_of
+from bcdl.runs.config.schema import JOBS, KEYS, PATHS, Config, flatten
 
 _CAN_BE_UNSET = ("init", "teacher.run")  # an experiment may have set these
 

@@ -19,9 +19,9 @@ from omegaconf.errors import OmegaConfBaseException
 from bcdl.cli.arguments import check_key, for_hydra
 from bcdl.cli.hydra_internals import Hydra, UserYaml, create_config_search_path
 from bcdl.errors import BcdlError, require, suggest
-from bcdl.runs.configs import config_from
-from bcdl.runs.request import Line, Request, key_of
-from bcdl.runs.schema import CONF, GROUPS, OPTIONAL_GROUPS, PATHS, Config, Teacher
+from bcdl.runs.config.configs import config_from
+from bcdl.runs.config.request import Line, Request, key_of
+from bcdl.runs.config.schema import CONF, GROUPS, OPTIONAL_GROUPS, PATHS, Config, Teacher
 
 _LAUNCHERS = ("joblib", "submitit_local", "submitit_slurm")
 

@@ -13,10 +13,10 @@ from bcdl.export.c.rendering import check_names
 from bcdl.export.footprint import Footprint
 from bcdl.export.integer import SHARED_FILES, file_names
 from bcdl.model import CompressedModel
-from bcdl.runs.files import open_model
-from bcdl.runs.folders import existing, output_folder, refuse_to_overwrite
-from bcdl.runs.replacing import drafted
-from bcdl.runs.schema import Config
+from bcdl.runs.config.schema import Config
+from bcdl.runs.store.files import open_model
+from bcdl.runs.store.folders import existing, output_folder, refuse_to_overwrite
+from bcdl.runs.store.replacing import drafted
 from bcdl.runs.terminal import percent, print_table, printable_lines, shown
 
 _FORMATS = {
@@ -79,7 +79,7 @@ def _writer(model: CompressedModel, config: Config) -> tuple[Callable[..., Footp
     if model.program.ranges and not config.data:
         return model.to_integer().write, {}
 
-    from bcdl.runs.firmware import measured  # data sets need torch
+    from bcdl.runs.commands.firmware import measured  # data sets need torch
 
     with warnings.catch_warnings(record=True) as caught:
         firmware, errors = measured(model, config)

@@ -12,7 +12,7 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from bcdl.runs.configs import reading
+from bcdl.runs.config.configs import reading
 
 __all__ = ["BasicSweeper", "Hydra", "UserYaml", "create_config_search_path"]
 

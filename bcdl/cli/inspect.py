@@ -10,8 +10,8 @@ from bcdl.errors import printable
 from bcdl.graph.program import Program
 from bcdl.graph.shrink import unused_inputs
 from bcdl.graph.weights import Weights
-from bcdl.runs.files import open_model
-from bcdl.runs.schema import Config
+from bcdl.runs.config.schema import Config
+from bcdl.runs.store.files import open_model
 from bcdl.runs.terminal import print_table, shown
 from bcdl.tasks.task import Task
 

@@ -6,13 +6,13 @@ from pathlib import Path
 from bcdl.cli import compose, sweep
 from bcdl.cli.arguments import for_hydra
 from bcdl.errors import BcdlError, require
-from bcdl.runs import sweeps
-from bcdl.runs.execute import execute
-from bcdl.runs.folders import output_folder
-from bcdl.runs.job import Job
-from bcdl.runs.ranks import led
-from bcdl.runs.replacing import claimed, is_draft, settle
-from bcdl.runs.request import Line, key_of
+from bcdl.runs.commands.execute import execute
+from bcdl.runs.commands.ranks import led
+from bcdl.runs.config.request import Line, key_of
+from bcdl.runs.store import sweeps
+from bcdl.runs.store.folders import output_folder
+from bcdl.runs.store.job import Job
+from bcdl.runs.store.replacing import claimed, is_draft, settle
 from bcdl.runs.terminal import command_line, shown
 
 

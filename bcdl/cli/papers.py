@@ -7,10 +7,10 @@ from bcdl.cli import compose
 from bcdl.cli.launch import lead
 from bcdl.errors import require
 from bcdl.report.louizos import PUBLISHED, print_tables
-from bcdl.runs.folders import output_folder
-from bcdl.runs.ranks import led
-from bcdl.runs.records import CompressRecord, JobRecord
-from bcdl.runs.request import Line, key_of
+from bcdl.runs.commands.ranks import led
+from bcdl.runs.config.request import Line, key_of
+from bcdl.runs.store.folders import output_folder
+from bcdl.runs.store.records import CompressRecord, JobRecord
 from bcdl.runs.terminal import shown
 
 _OWN_KEYS = {"experiment", "init", "out", "device", "threads"}  # may differ between rows

@@ -11,8 +11,8 @@ from bcdl.errors import printable, require
 from bcdl.graph import interpreter
 from bcdl.graph.program import Program
 from bcdl.graph.weights import Array
-from bcdl.runs.files import open_model
-from bcdl.runs.schema import Config
+from bcdl.runs.config.schema import Config
+from bcdl.runs.store.files import open_model
 from bcdl.runs.terminal import shortened
 from bcdl.tasks.task import Task
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from bcdl.errors import require
 from bcdl.report.write import FIGURES, FILES, write_report
-from bcdl.runs.folders import existing, output_folder, refuse_to_overwrite
-from bcdl.runs.replacing import drafted
-from bcdl.runs.schema import Config
+from bcdl.runs.config.schema import Config
+from bcdl.runs.store.folders import existing, output_folder, refuse_to_overwrite
+from bcdl.runs.store.replacing import drafted
 from bcdl.runs.terminal import shortened, shown
 
 

@@ -17,22 +17,22 @@ from bcdl.cli import compose
 from bcdl.cli.arguments import quoted
 from bcdl.cli.hydra_internals import BasicSweeper, Hydra
 from bcdl.errors import BcdlError, printable, require
-from bcdl.runs import sweeps
-from bcdl.runs.execute import describe, execute
-from bcdl.runs.folders import (
+from bcdl.runs.commands.execute import describe, execute
+from bcdl.runs.commands.ranks import led
+from bcdl.runs.config.request import Line, key_of
+from bcdl.runs.config.schema import Config
+from bcdl.runs.store import sweeps
+from bcdl.runs.store.folders import (
     output_folder,
 )
-from bcdl.runs.job import Job
-from bcdl.runs.ranks import led
-from bcdl.runs.records import (
+from bcdl.runs.store.job import Job
+from bcdl.runs.store.records import (
     JobRecord,
     SweepRecord,
 )
-from bcdl.runs.replacing import claimed, final_place, is_draft, new_draft
-from bcdl.runs.request import Line, key_of
-from bcdl.runs.schema import Config
+from bcdl.runs.store.replacing import claimed, final_place, is_draft, new_draft
+from bcdl.runs.store.trained import newest_run
 from bcdl.runs.terminal import command_line, printable_lines, shortened, shown
-from bcdl.runs.trained import newest_run
 
 # bcdl keeps its own records and prints its own lines.
 _QUIET = ["hydra.output_subdir=null", "hydra/job_logging=none", "hydra/hydra_logging=none"]
@@ -174,7 +174,7 @@ def _fetch(line: Line, configs: list[Config]) -> None:
     if line.command in ("train", "run") or line.value("data") or line.value("file"):
         fetching = (config for config in configs if "root" in config.data)
         for config in {(c.data["_target_"], c.data["root"]): c for c in fetching}.values():
-            from bcdl.runs.datasets import load_dataset
+            from bcdl.runs.commands.datasets import load_dataset
 
             load_dataset(config)
 

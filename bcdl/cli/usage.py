@@ -5,7 +5,7 @@ import textwrap
 from dataclasses import asdict
 from itertools import takewhile
 
-from bcdl.runs.schema import CONF, GROUPS, JOBS, KEYS, Config, flatten
+from bcdl.runs.config.schema import CONF, GROUPS, JOBS, KEYS, Config, flatten
 
 _OVERVIEW = """\
 Dropout and Bayesian Compression in PyTorch, down to a real file of a few kilobytes.

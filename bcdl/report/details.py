@@ -15,7 +15,7 @@ from bcdl.report.figures import calibration, score_histograms
 from bcdl.report.jobs import DAMAGE, Stage, describe
 from bcdl.report.matrices import Picture, file_weights, input_map, weight_picture
 from bcdl.report.results import Result
-from bcdl.runs.records import TrainRecord
+from bcdl.runs.store.records import TrainRecord
 
 
 @dataclass

@@ -9,7 +9,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from bcdl.report.canvas import BLUE, INK, MUTED, ORANGE, panels, printable
-from bcdl.runs.records import EpochRecord
+from bcdl.runs.store.records import EpochRecord
 
 _CURVES = (
     "validation error (%)",

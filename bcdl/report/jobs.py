@@ -8,8 +8,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import yaml
 
 from bcdl.errors import require
-from bcdl.runs.records import CompressRecord, EvalRecord, JobRecord, Measured, TrainRecord
-from bcdl.runs.replacing import final_place, is_draft, settle_below
+from bcdl.runs.store.records import CompressRecord, EvalRecord, JobRecord, Measured, TrainRecord
+from bcdl.runs.store.replacing import final_place, is_draft, settle_below
 
 Json = dict[str, Any]
 # What reading raises when a file is missing, cut short or holds something else.

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from bcdl.errors import printable
-from bcdl.runs.records import CompressRecord
+from bcdl.runs.store.records import CompressRecord
 from bcdl.runs.terminal import percent, print_table
 
 

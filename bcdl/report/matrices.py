@@ -10,7 +10,7 @@ from PIL import Image
 
 from bcdl.graph.program import Program
 from bcdl.report.canvas import BLUE, ORANGE, data_uri
-from bcdl.runs.records import LayerRecord
+from bcdl.runs.store.records import LayerRecord
 
 _LARGEST = (320, 1024)  # rows and columns that are drawn
 _SHADES = 4  # on each side of zero; few shades keep the page small

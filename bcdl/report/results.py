@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bcdl.report.jobs import Json, Stage, origin
-from bcdl.runs.records import CompressRecord, EvalRecord, Measured, TrainRecord
-from bcdl.runs.schema import LOGGERS, OPTIONAL_GROUPS
+from bcdl.runs.config.schema import LOGGERS, OPTIONAL_GROUPS
+from bcdl.runs.store.records import CompressRecord, EvalRecord, Measured, TrainRecord
 from bcdl.tasks import Kind
 from bcdl.tasks.scores import Metrics
 

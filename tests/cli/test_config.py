@@ -11,7 +11,7 @@ from command_line import refuse, succeed
 
 from bcdl import __version__
 from bcdl.compression.settings import Settings
-from bcdl.runs.schema import CONF, KEYS, flatten
+from bcdl.runs.config.schema import CONF, KEYS, flatten
 from bcdl.training.recipe import Recipe
 
 EXPERIMENT = """\

@@ -7,7 +7,7 @@ from command_line import read, refuse, save_data, succeed
 from omegaconf import OmegaConf
 
 from bcdl.report.louizos import PUBLISHED
-from bcdl.runs.schema import CONF
+from bcdl.runs.config.schema import CONF
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 from command_line import call, read, refuse, save_data, succeed, tiny
 
 from bcdl.cli import sweep
-from bcdl.runs import datasets, train
+from bcdl.runs.commands import datasets, train
 
 
 @pytest.fixture

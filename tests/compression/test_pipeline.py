@@ -19,7 +19,7 @@ from bcdl.compression.settings import Settings, Tuning
 from bcdl.compression.subject import Graph
 from bcdl.data import mnist
 from bcdl.graph import interpreter
-from bcdl.runs.summary import estimated_rates, summarise
+from bcdl.runs.commands.summary import estimated_rates, summarise
 from bcdl.tasks.task import Task
 from bcdl.training.elbo import fit
 from bcdl.training.metrics import evaluate, evaluate_file

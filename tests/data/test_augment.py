@@ -16,7 +16,7 @@ from bcdl.compression.subject import Runner
 from bcdl.data.augment import BY_NAME, Affine, Audio, CropFlip
 from bcdl.data.examples import Examples
 from bcdl.graph.program import Column, Signature
-from bcdl.runs.schema import CONF
+from bcdl.runs.config.schema import CONF
 from bcdl.training import checkpoint
 
 STILL = {"degrees": 0, "scale": 0, "shear": 0, "shift": 0}

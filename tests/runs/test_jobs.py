@@ -15,9 +15,9 @@ import yaml
 from command_line import call, read, refuse, save_data, save_tones, succeed, tiny
 
 import bcdl
-from bcdl.runs import train
-from bcdl.runs.folders import output_folder
-from bcdl.runs.schema import CONF
+from bcdl.runs.commands import train
+from bcdl.runs.config.schema import CONF
+from bcdl.runs.store.folders import output_folder
 
 TUNE = "tune.epochs=2"
 

@@ -8,7 +8,7 @@ import pytest
 from command_line import read
 
 from bcdl.errors import BcdlError
-from bcdl.runs.records import CompressRecord, EvalRecord, JobRecord, TrainRecord
+from bcdl.runs.store.records import CompressRecord, EvalRecord, JobRecord, TrainRecord
 from bcdl.tasks.scores import Metrics
 
 RUN = Path(__file__).parents[1] / "fixtures" / "v1" / "run"

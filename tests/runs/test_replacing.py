@@ -10,9 +10,10 @@ from command_line import call, read, refuse, save_data, succeed, tiny
 
 from bcdl.errors import BcdlError
 from bcdl.export import c
-from bcdl.runs import replacing, train
-from bcdl.runs.locks import locked
-from bcdl.runs.records import JobRecord
+from bcdl.runs.commands import train
+from bcdl.runs.store import replacing
+from bcdl.runs.store.locks import locked
+from bcdl.runs.store.records import JobRecord
 
 QUICK = ("tune.epochs=0", "bits=8")
 

@@ -12,7 +12,7 @@ from programs import listed
 
 import bcdl
 from bcdl.capture.state import tensors_of
-from bcdl.runs import build
+from bcdl.runs.commands import build
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 FILES = sorted(path.relative_to(FIXTURES) for path in FIXTURES.rglob("*.bcdl"))

@@ -4,9 +4,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from bcdl.errors import BcdlError, require
-from bcdl.runs.folders import OUTPUTS
-from bcdl.runs.records import JobRecord
-from bcdl.runs.replacing import final_place, settle, settle_below
+from bcdl.runs.store.folders import OUTPUTS
+from bcdl.runs.store.records import JobRecord
+from bcdl.runs.store.replacing import final_place, settle, settle_below
 from bcdl.runs.terminal import command_line, shown
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 
-from bcdl.runs.schema import Config
+from bcdl.runs.config.schema import Config
 
 
 def source_hashes(config: Config) -> dict[str, str]:

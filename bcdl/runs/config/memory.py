@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from bcdl.errors import BcdlError
-from bcdl.runs.schema import Config, Group
+from bcdl.runs.config.schema import Config, Group
 
 # torch has a class for this on CUDA alone. Elsewhere only the words of a RuntimeError tell.
 _REFUSAL = re.compile(

@@ -7,8 +7,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from bcdl.errors import require
-from bcdl.runs.replacing import final_place
-from bcdl.runs.schema import KEYS, Config, flatten
+from bcdl.runs.config.schema import KEYS, Config, flatten
+from bcdl.runs.store.replacing import final_place
 from bcdl.training.elbo import Epoch
 
 Log = Callable[[dict[str, float], int], object]

@@ -12,8 +12,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, ValidationError
 
 from bcdl.errors import BcdlError
-from bcdl.runs.request import Line
-from bcdl.runs.schema import VERSION
+from bcdl.runs.config.request import Line
+from bcdl.runs.config.schema import VERSION
 from bcdl.runs.terminal import shown
 from bcdl.storage import write_atomically
 from bcdl.tasks import Kind

@@ -9,7 +9,7 @@ from bcdl.errors import require
 from bcdl.tasks import Kind
 from bcdl.training.suited import OpenRecipe
 
-_PACKAGE = Path(__file__).resolve().parents[1]
+_PACKAGE = Path(__file__).resolve().parents[2]
 # A wheel carries conf/ inside the package, and a checkout has it alongside.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from bcdl.errors import require
-from bcdl.runs.locks import locked
+from bcdl.runs.store.locks import locked
 from bcdl.runs.terminal import shown
 
 _DRAFT = re.compile(r"\.next-(\w+)-(\d+)")

@@ -19,16 +19,16 @@ from bcdl.errors import BcdlError, printable, require
 from bcdl.graph.program import Program
 from bcdl.methods.convert import noisy_layers
 from bcdl.methods.none import NoneLayer
-from bcdl.runs.build import build_model, seed_everything
-from bcdl.runs.checks import built, checked, parameters, target_of
-from bcdl.runs.datasets import Interface, example_of, job_dataset
-from bcdl.runs.job import Job
-from bcdl.runs.loggers import logged
-from bcdl.runs.records import (
+from bcdl.runs.commands.build import build_model, seed_everything
+from bcdl.runs.commands.datasets import Interface, example_of, job_dataset
+from bcdl.runs.commands.loggers import logged
+from bcdl.runs.config.checks import built, checked, parameters, target_of
+from bcdl.runs.config.schema import OPTIONAL_GROUPS, Config, Group
+from bcdl.runs.store.job import Job
+from bcdl.runs.store.records import (
     EpochRecord,
     TrainRecord,
 )
-from bcdl.runs.schema import OPTIONAL_GROUPS, Config, Group
 from bcdl.runs.terminal import command_line, dashed, percent, print_table, shown
 from bcdl.storage import write_atomically
 from bcdl.tasks.losses import Losses

@@ -10,7 +10,7 @@ from bcdl.compression.prune import Trained
 from bcdl.compression.subject import Key, Subject
 from bcdl.data.dataset import Dataset
 from bcdl.graph.weights import Weights
-from bcdl.runs.records import CompressRecord, LayerRecord, StageRecord
+from bcdl.runs.store.records import CompressRecord, LayerRecord, StageRecord
 from bcdl.tasks.scores import Scores
 from bcdl.training.metrics import evaluate, evaluate_file
 

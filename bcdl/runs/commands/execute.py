@@ -9,12 +9,12 @@ from importlib import import_module
 
 from bcdl import __version__
 from bcdl.errors import BcdlError, require
-from bcdl.runs.job import Job
-from bcdl.runs.memory import enough_memory, smaller_job
-from bcdl.runs.records import (
+from bcdl.runs.config.memory import enough_memory, smaller_job
+from bcdl.runs.config.sources import note_edits, source_hashes
+from bcdl.runs.store.job import Job
+from bcdl.runs.store.records import (
     now,
 )
-from bcdl.runs.sources import note_edits, source_hashes
 
 
 def execute(job: Job) -> float:
@@ -27,7 +27,7 @@ def execute(job: Job) -> float:
     try:
         with _torch_for(job), enough_memory(smaller_job(record.command, job.config)):
             job.save()
-            objective = import_module(f"bcdl.runs.{record.command}").main(job)
+            objective = import_module(f"bcdl.runs.commands.{record.command}").main(job)
         record.status, record.objective = "finished", objective
     except KeyboardInterrupt:
         record.status = "interrupted"

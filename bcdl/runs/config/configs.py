@@ -10,8 +10,8 @@ from typing import Any
 import yaml
 
 from bcdl.errors import BcdlError, require
-from bcdl.runs.checks import checked, parameters
-from bcdl.runs.schema import VERSION, Config
+from bcdl.runs.config.checks import checked, parameters
+from bcdl.runs.config.schema import VERSION, Config
 
 
 @contextmanager

@@ -16,12 +16,12 @@ from bcdl.data.dataset import Dataset
 from bcdl.data.examples import Examples
 from bcdl.data.inputs import read_inputs
 from bcdl.errors import BcdlError, printable, require, suggest
-from bcdl.runs.checks import built, checked, parameters, target_of
-from bcdl.runs.held_out import changed_splits
-from bcdl.runs.job import Job
-from bcdl.runs.memory import enough_memory
-from bcdl.runs.records import TrainRecord
-from bcdl.runs.schema import CONF, Config, Group
+from bcdl.runs.config.checks import built, checked, parameters, target_of
+from bcdl.runs.config.memory import enough_memory
+from bcdl.runs.config.schema import CONF, Config, Group
+from bcdl.runs.store.held_out import changed_splits
+from bcdl.runs.store.job import Job
+from bcdl.runs.store.records import TrainRecord
 from bcdl.tasks import Kind
 
 _OTHER_DATA = (

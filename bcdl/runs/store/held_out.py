@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from bcdl.errors import BcdlError
-from bcdl.runs.configs import read_config
-from bcdl.runs.records import JobRecord, TrainRecord
-from bcdl.runs.schema import Config, Group
+from bcdl.runs.config.configs import read_config
+from bcdl.runs.config.schema import Config, Group
+from bcdl.runs.store.records import JobRecord, TrainRecord
 from bcdl.runs.terminal import shown
 
 _LOCATION = ("path", "root", "standardise")  # every other data key may have a say in the splits

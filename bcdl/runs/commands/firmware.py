@@ -8,9 +8,9 @@ from bcdl.capture.calls import as_array
 from bcdl.export.integer import Firmware
 from bcdl.graph.ranges import SAMPLE
 from bcdl.model import CompressedModel
-from bcdl.runs.datasets import load_dataset
-from bcdl.runs.eval import data_for_file
-from bcdl.runs.schema import CONF, Config
+from bcdl.runs.commands.datasets import load_dataset
+from bcdl.runs.commands.eval import data_for_file
+from bcdl.runs.config.schema import CONF, Config
 from bcdl.training.metrics import Predictor
 
 

@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from bcdl.runs.configs import as_yaml
-from bcdl.runs.schema import KEYS, Config
+from bcdl.runs.config.configs import as_yaml
+from bcdl.runs.config.schema import KEYS, Config
 
 
 @dataclass

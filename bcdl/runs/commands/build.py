@@ -18,18 +18,18 @@ from bcdl.methods.convert import convert, freeze, noisy_layers
 from bcdl.nets.listening import Listening
 from bcdl.nets.standardised import Standardised, standardised
 from bcdl.nets.weights import load_weights
-from bcdl.runs.checks import checked, parameters, target_of
-from bcdl.runs.configs import read_config
-from bcdl.runs.datasets import Interface, example_of
-from bcdl.runs.memory import enough_memory, smaller_net
-from bcdl.runs.records import (
+from bcdl.runs.commands.datasets import Interface, example_of
+from bcdl.runs.config.checks import checked, parameters, target_of
+from bcdl.runs.config.configs import read_config
+from bcdl.runs.config.memory import enough_memory, smaller_net
+from bcdl.runs.config.schema import Config, Group
+from bcdl.runs.config.sources import note_edits
+from bcdl.runs.store.records import (
     JobRecord,
     TrainRecord,
 )
-from bcdl.runs.schema import Config, Group
-from bcdl.runs.sources import note_edits
+from bcdl.runs.store.trained import trained_run
 from bcdl.runs.terminal import shown
-from bcdl.runs.trained import trained_run
 from bcdl.training.checkpoint import opened
 
 

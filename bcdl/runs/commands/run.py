@@ -1,12 +1,12 @@
 """`bcdl run`: train, evaluate and compress, as one job."""
 
-from bcdl.runs import teacher
-from bcdl.runs.build import trained_model
-from bcdl.runs.compress import compress
-from bcdl.runs.datasets import job_dataset, unfamiliar_examples
-from bcdl.runs.eval import evaluate_model
-from bcdl.runs.job import Job
-from bcdl.runs.train import train
+from bcdl.runs.commands import teacher
+from bcdl.runs.commands.build import trained_model
+from bcdl.runs.commands.compress import compress
+from bcdl.runs.commands.datasets import job_dataset, unfamiliar_examples
+from bcdl.runs.commands.eval import evaluate_model
+from bcdl.runs.commands.train import train
+from bcdl.runs.store.job import Job
 
 
 def main(job: Job) -> float | None:

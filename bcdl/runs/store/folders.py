@@ -7,7 +7,7 @@ from itertools import count
 from pathlib import Path
 
 from bcdl.errors import BcdlError, require
-from bcdl.runs.schema import Config
+from bcdl.runs.config.schema import Config
 from bcdl.runs.terminal import shown
 
 OUTPUTS = Path("outputs")

@@ -9,16 +9,16 @@ from torch import nn
 from bcdl.data.dataset import Dataset
 from bcdl.errors import require
 from bcdl.model import CompressedModel
-from bcdl.runs.build import seed_everything, trained_model
-from bcdl.runs.datasets import Interface, job_dataset, unfamiliar_examples
-from bcdl.runs.files import open_model
-from bcdl.runs.job import Job
-from bcdl.runs.records import (
+from bcdl.runs.commands.build import seed_everything, trained_model
+from bcdl.runs.commands.datasets import Interface, job_dataset, unfamiliar_examples
+from bcdl.runs.config.schema import Config
+from bcdl.runs.store.files import open_model
+from bcdl.runs.store.job import Job
+from bcdl.runs.store.records import (
     EvalRecord,
 )
-from bcdl.runs.schema import Config
+from bcdl.runs.store.trained import trained_run
 from bcdl.runs.terminal import percent, print_parts, print_table, shown
-from bcdl.runs.trained import trained_run
 from bcdl.tasks.novelty import Novelty
 from bcdl.tasks.task import Task
 from bcdl.training.metrics import Predictor

@@ -8,17 +8,17 @@ from torch import nn
 from bcdl.data.dataset import Dataset
 from bcdl.methods.convert import freeze
 from bcdl.methods.none import NoneLayer
-from bcdl.runs.build import build_model, trained_model
-from bcdl.runs.configs import as_yaml
-from bcdl.runs.datasets import Interface
-from bcdl.runs.job import Job
-from bcdl.runs.records import (
+from bcdl.runs.commands.build import build_model, trained_model
+from bcdl.runs.commands.datasets import Interface
+from bcdl.runs.commands.train import fit_into
+from bcdl.runs.config.configs import as_yaml
+from bcdl.runs.config.schema import Config
+from bcdl.runs.store.job import Job
+from bcdl.runs.store.records import (
     TrainRecord,
 )
-from bcdl.runs.schema import Config
+from bcdl.runs.store.trained import trained_run
 from bcdl.runs.terminal import percent, shown
-from bcdl.runs.train import fit_into
-from bcdl.runs.trained import trained_run
 from bcdl.storage import write_atomically
 
 

@@ -10,14 +10,14 @@ from bcdl.compression.limits import spelled
 from bcdl.compression.pipeline import Data
 from bcdl.data.dataset import Dataset
 from bcdl.errors import printable
-from bcdl.runs import teacher
-from bcdl.runs.build import build_model, seed_everything, trained_model
-from bcdl.runs.datasets import example_of, job_dataset
-from bcdl.runs.job import Job
-from bcdl.runs.records import CompressRecord
-from bcdl.runs.summary import summarise
+from bcdl.runs.commands import teacher
+from bcdl.runs.commands.build import build_model, seed_everything, trained_model
+from bcdl.runs.commands.datasets import example_of, job_dataset
+from bcdl.runs.commands.summary import summarise
+from bcdl.runs.store.job import Job
+from bcdl.runs.store.records import CompressRecord
+from bcdl.runs.store.trained import trained_run
 from bcdl.runs.terminal import command_line, dashed, percent, print_parts, print_table, shown
-from bcdl.runs.trained import trained_run
 from bcdl.training.norms import with_quiet_norms
 
 

@@ -11,17 +11,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bcdl.errors import BcdlError, require
-from bcdl.runs.configs import as_yaml, read_config
-from bcdl.runs.folders import RESULTS, existing, refuse_to_delete_input, refuse_to_overwrite
-from bcdl.runs.records import (
+from bcdl.runs.config.configs import as_yaml, read_config
+from bcdl.runs.config.request import Request, key_of
+from bcdl.runs.config.schema import GROUPS, JOBS, KEYS, Config, Group
+from bcdl.runs.store.folders import RESULTS, existing, refuse_to_delete_input, refuse_to_overwrite
+from bcdl.runs.store.records import (
     JobRecord,
     now,
 )
-from bcdl.runs.replacing import drafts, files_in, final_place, new_draft, publish
-from bcdl.runs.request import Request, key_of
-from bcdl.runs.schema import GROUPS, JOBS, KEYS, Config, Group
+from bcdl.runs.store.replacing import drafts, files_in, final_place, new_draft, publish
+from bcdl.runs.store.trained import newest_run, trained_run
 from bcdl.runs.terminal import command_line, shown
-from bcdl.runs.trained import newest_run, trained_run
 from bcdl.storage import write_atomically
 
 _PLACEMENT = ("out", "overwrite", "resume")  # where a job runs is no part of its config

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from bcdl.errors import require
 from bcdl.model import CompressedModel, load
-from bcdl.runs.replacing import settle
+from bcdl.runs.store.replacing import settle
 from bcdl.runs.terminal import shortened, shown
 
 

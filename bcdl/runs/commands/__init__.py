@@ -1,0 +1,1 @@
+"""The steps of `train`, `eval`, `compress` and `run`, and what they share."""

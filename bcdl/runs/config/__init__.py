@@ -1,0 +1,1 @@
+"""What a user asks for: the keys, their types, and the words that were typed."""

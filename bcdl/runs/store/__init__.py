@@ -1,0 +1,1 @@
+"""Job folders: their records, their locks, and how results replace earlier ones."""
