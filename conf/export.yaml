@@ -5,7 +5,7 @@
 # `name` names its files. A weights-only file takes format=safetensors.
 #
 # integer=true makes C with no floats. With the data keys it also reports the error of that C.
-# A file that holds no activation ranges has them measured on that data, or else on MNIST.
+# A file that holds no activation ranges has them measured on that data, or else on its job's.
 #
 # Examples:
 #   bcdl export file=model.bcdl format=onnx out=deploy

@@ -22,14 +22,9 @@ from bcdl.runs.commands.ranks import led
 from bcdl.runs.config.request import Line, key_of
 from bcdl.runs.config.schema import Config
 from bcdl.runs.store import sweeps
-from bcdl.runs.store.folders import (
-    output_folder,
-)
+from bcdl.runs.store.folders import output_folder
 from bcdl.runs.store.job import Job
-from bcdl.runs.store.records import (
-    JobRecord,
-    SweepRecord,
-)
+from bcdl.runs.store.records import JobRecord, SweepRecord
 from bcdl.runs.store.replacing import claimed, final_place, is_draft, new_draft
 from bcdl.runs.store.trained import newest_run
 from bcdl.runs.terminal import command_line, printable_lines, shortened, shown

@@ -24,10 +24,7 @@ from bcdl.runs.config.configs import read_config
 from bcdl.runs.config.memory import enough_memory, smaller_net
 from bcdl.runs.config.schema import Config, Group
 from bcdl.runs.config.sources import note_edits
-from bcdl.runs.store.records import (
-    JobRecord,
-    TrainRecord,
-)
+from bcdl.runs.store.records import JobRecord, TrainRecord
 from bcdl.runs.store.trained import trained_run
 from bcdl.runs.terminal import shown
 from bcdl.training.checkpoint import opened

@@ -14,9 +14,7 @@ from bcdl.runs.commands.datasets import Interface, job_dataset, unfamiliar_examp
 from bcdl.runs.config.schema import Config
 from bcdl.runs.store.files import open_model
 from bcdl.runs.store.job import Job
-from bcdl.runs.store.records import (
-    EvalRecord,
-)
+from bcdl.runs.store.records import EvalRecord
 from bcdl.runs.store.trained import trained_run
 from bcdl.runs.terminal import percent, print_parts, print_table, shown
 from bcdl.tasks.novelty import Novelty

@@ -12,9 +12,7 @@ from bcdl.errors import BcdlError, require
 from bcdl.runs.config.memory import enough_memory, smaller_job
 from bcdl.runs.config.sources import note_edits, source_hashes
 from bcdl.runs.store.job import Job
-from bcdl.runs.store.records import (
-    now,
-)
+from bcdl.runs.store.records import now
 
 
 def execute(job: Job) -> float:

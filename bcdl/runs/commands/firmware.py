@@ -2,22 +2,20 @@
 
 from dataclasses import replace
 
-import yaml
-
 from bcdl.capture.calls import as_array
 from bcdl.export.integer import Firmware
 from bcdl.graph.ranges import SAMPLE
 from bcdl.model import CompressedModel
 from bcdl.runs.commands.datasets import load_dataset
 from bcdl.runs.commands.eval import data_for_file
-from bcdl.runs.config.schema import CONF, Config
+from bcdl.runs.config.schema import Config
+from bcdl.runs.store.origins import with_data_of_file
 from bcdl.training.metrics import Predictor
 
 
 def measured(model: CompressedModel, config: Config) -> tuple[Firmware, dict[str, list[float]]]:
     """With the validation and test errors of the file, and of its integer C."""
-    if "_target_" not in config.data:
-        config.data = yaml.safe_load((CONF / "data" / "mnist.yaml").read_bytes()) | config.data
+    config = with_data_of_file(config)
     dataset, task = data_for_file(model, config, lambda: load_dataset(config))
     examples, _ = dataset.train.as_stored().at_most(SAMPLE).batch(slice(None))
     firmware = model.to_integer(as_array(examples))

@@ -14,9 +14,7 @@ from bcdl.runs.commands.train import fit_into
 from bcdl.runs.config.configs import as_yaml
 from bcdl.runs.config.schema import Config
 from bcdl.runs.store.job import Job
-from bcdl.runs.store.records import (
-    TrainRecord,
-)
+from bcdl.runs.store.records import TrainRecord
 from bcdl.runs.store.trained import trained_run
 from bcdl.runs.terminal import percent, shown
 from bcdl.storage import write_atomically

@@ -25,10 +25,7 @@ from bcdl.runs.commands.loggers import logged
 from bcdl.runs.config.checks import built, checked, parameters, target_of
 from bcdl.runs.config.schema import OPTIONAL_GROUPS, Config, Group
 from bcdl.runs.store.job import Job
-from bcdl.runs.store.records import (
-    EpochRecord,
-    TrainRecord,
-)
+from bcdl.runs.store.records import EpochRecord, TrainRecord
 from bcdl.runs.terminal import command_line, dashed, percent, print_table, shown
 from bcdl.storage import write_atomically
 from bcdl.tasks.losses import Losses

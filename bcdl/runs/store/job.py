@@ -14,11 +14,10 @@ from bcdl.errors import BcdlError, require
 from bcdl.runs.config.configs import as_yaml, read_config
 from bcdl.runs.config.request import Request, key_of
 from bcdl.runs.config.schema import GROUPS, JOBS, KEYS, Config, Group
+from bcdl.runs.store.files import open_model
 from bcdl.runs.store.folders import RESULTS, existing, refuse_to_delete_input, refuse_to_overwrite
-from bcdl.runs.store.records import (
-    JobRecord,
-    now,
-)
+from bcdl.runs.store.origins import data_name, with_data_of_file
+from bcdl.runs.store.records import JobRecord, now
 from bcdl.runs.store.replacing import drafts, files_in, final_place, new_draft, publish
 from bcdl.runs.store.trained import newest_run, trained_run
 from bcdl.runs.terminal import command_line, shown
@@ -47,7 +46,10 @@ class Job:
         record.config_dir = line.config_dir
         config = request.config
         if config.file:
+            open_model(config.file)  # what is wrong with the file comes first
+            config = with_data_of_file(config)
             record.choices.update(model=None, net=None)
+            record.choices["data"] = record.choices["data"] or data_name(config)
         elif (
             line.command == "compress" and "init" in map(key_of, request.overrides) and config.init
         ):

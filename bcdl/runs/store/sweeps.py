@@ -6,13 +6,7 @@ from pathlib import Path
 from bcdl.runs.config.request import Line
 from bcdl.runs.config.schema import JOBS, Config
 from bcdl.runs.store.folders import RESULTS, existing, refuse_to_delete_input, refuse_to_overwrite
-from bcdl.runs.store.records import (
-    CompressRecord,
-    EvalRecord,
-    JobRecord,
-    TrainRecord,
-    now,
-)
+from bcdl.runs.store.records import CompressRecord, EvalRecord, JobRecord, TrainRecord, now
 from bcdl.runs.store.replacing import claimed, drafts, files_in, is_draft, publish
 from bcdl.runs.terminal import command_line, percent, print_table, printable_lines
 
