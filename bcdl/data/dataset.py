@@ -1,6 +1,7 @@
 """The three splits of a data set."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -18,7 +19,7 @@ class Dataset:
     val: Examples
     test: Examples
     task: Task
-    outputs: int  # that a net needs
+    outputs: int  # that a net needs; 0 if the data has no labels, and the user did not say
     fingerprint: str  # changes whenever the data does
     notes: tuple[str, ...] = ()  # what the user should know about how the data was read
     standardise: bool | None = None  # as the user asked; see bcdl.nets.standardised
@@ -27,6 +28,11 @@ class Dataset:
     @property
     def signature(self) -> Signature:
         return self.train.signature
+
+    @property
+    def labelled(self) -> bool:
+        """If not, every batch's targets are None, and `task` is only what the user asked for."""
+        return self.train.targets is not None
 
     @property
     def is_table(self) -> bool:
@@ -38,6 +44,11 @@ class Dataset:
         """Of an example as a net gets it, which for sound is (bands, frames)."""
         shape = self.signature.net_shape
         return self.front_end.shape(shape)[::2] if self.front_end else shape
+
+    def with_splits(self, **changes: Any) -> "Dataset":
+        """With these fields of all three splits changed."""
+        train, val, test = (replace(part, **changes) for part in (self.train, self.val, self.test))
+        return replace(self, train=train, val=val, test=test)
 
     def to(self, device: torch.device) -> "Dataset":
         """Splits that are rows of the same tensors share one copy of them."""

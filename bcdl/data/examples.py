@@ -96,22 +96,24 @@ class Examples(Source):
     """`inputs` hold the values as stored, and may be backed by a file larger than memory."""
 
     inputs: Tensor
-    targets: Tensor
+    targets: Tensor | None
     rows: Tensor
     signature: Signature
     channels_last: bool = False  # how batches of images lie in memory; their shape is the same
     augment: Augment | None = None
+    integers: bool = False  # batches are int64, as token ids must be
 
     @classmethod
     def whole(
-        cls, inputs: Tensor, targets: Tensor, signature: Signature | None = None
+        cls, inputs: Tensor, targets: Tensor | None, signature: Signature | None = None
     ) -> "Examples":
         signature = signature or Signature(tuple(inputs.shape[1:]))
-        return cls(inputs, targets, torch.arange(len(inputs), device=targets.device), signature)
+        device = (inputs if targets is None else targets).device
+        return cls(inputs, targets, torch.arange(len(inputs), device=device), signature)
 
     @property
-    def labels(self) -> Tensor:
-        return self.targets[self.rows]
+    def labels(self) -> Tensor | None:
+        return None if self.targets is None else self.targets[self.rows]
 
     @property
     def batch_size(self) -> int:
@@ -119,9 +121,8 @@ class Examples(Source):
 
     def to(self, device: torch.device) -> "Examples":
         inputs = self.inputs.to(device) if self.inputs.nbytes <= _DEVICE_BYTES else self.inputs
-        return replace(
-            self, inputs=inputs, targets=self.targets.to(device), rows=self.rows.to(device)
-        )
+        targets = None if self.targets is None else self.targets.to(device)
+        return replace(self, inputs=inputs, targets=targets, rows=self.rows.to(device))
 
     def subset(self, positions: Tensor | slice) -> "Examples":
         return replace(self, rows=self.rows[positions])
@@ -134,14 +135,15 @@ class Examples(Source):
         x = x.movedim(1, -1) if self.signature.layout == "channels_last" else x
         return x.reshape(len(x), *self.signature.shape)
 
-    def training_batch(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+    def training_batch(self, positions: Tensor) -> tuple[Tensor, Any]:
         x, y = super().training_batch(positions)
         return (x.to(memory_format=torch.channels_last) if self.channels_last else x), y
 
-    def batch(self, positions: Tensor | slice) -> tuple[Tensor, Tensor]:
-        """Floats, scaled and with their channels first."""
+    def batch(self, positions: Tensor | slice) -> tuple[Tensor, Any]:
+        """Floats, scaled and with their channels first, unless they are `integers`."""
         rows = self.rows[positions]
-        x = self.inputs.index_select(0, rows.to(self.inputs.device)).to(self.device).float()
+        x = self.inputs.index_select(0, rows.to(self.inputs.device)).to(self.device)
+        x = x.long() if self.integers else x.float()
         if self.signature.pixels:
             x = x.mul_(PIXEL_SCALE).add_(PIXEL_SHIFT)
         if self.signature.layout == "grey":
@@ -150,4 +152,4 @@ class Examples(Source):
             x = x.movedim(-1, 1).contiguous()  # a user's net may call `view`
         if self.channels_last:
             x = x.to(memory_format=torch.channels_last)
-        return x, self.targets.index_select(0, rows)
+        return x, None if self.targets is None else self.targets.index_select(0, rows)

@@ -19,7 +19,7 @@ _LONE_SHARE = 0.25  # a quantity has at least this share of values that occur on
 
 
 class Targets(NamedTuple):
-    values: Mapping[str, np.ndarray]  # for each split: class numbers from 0, or rows of floats
+    values: Mapping[str, np.ndarray]  # for each split: class numbers, or rows of floats or of none
     task: Task
     outputs: int
     notes: tuple[str, ...] = ()

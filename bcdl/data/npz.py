@@ -10,11 +10,12 @@ from numpy.lib import format as npy
 
 from bcdl.data.arrays import allocate, cast, check_finite, check_numeric, chunks, rounding_notes
 from bcdl.data.dataset import Dataset
-from bcdl.data.labels import read_targets
+from bcdl.data.labels import Targets, read_targets
 from bcdl.data.splits import assemble, divide
 from bcdl.errors import BcdlError, require, suggest
 from bcdl.graph.program import Layout, Signature
 from bcdl.tasks import Kind
+from bcdl.tasks.task import Task
 
 _LAYOUTS: dict[str, Layout] = {
     "grey": "grey",
@@ -43,6 +44,7 @@ def load(
     group: str | None = None,
     standardise: bool | None = None,
     task: Kind | None = None,
+    outputs: int | None = None,
 ) -> Dataset:
     if path is None:
         raise BcdlError("data=npz needs a file. Add data.path=FILE.npz.")
@@ -66,7 +68,11 @@ def load(
         check_finite(f"x_{split}", inputs[split])
     wide = given.ndim == 2 and given.itemsize > 2 and given.dtype != np.float32
     sample = given[:: len(given) // _SAMPLE + 1].T if wide else ()
-    targets = read_targets(labels, task, lambda split, row: f"y_{split}[{row}]")
+    if labels["train"].size:
+        require(outputs is None, "y_train shows how many outputs there are. Drop data.outputs.")
+        targets = read_targets(labels, task, lambda split, row: f"y_{split}[{row}]")
+    else:
+        targets = Targets(labels, Task(task or "classification"), outputs or 0)
     return assemble(
         inputs,
         targets,
@@ -80,7 +86,7 @@ def load(
 
 
 def _read_splits(path: Path, group: str | None) -> tuple[Splits, Splits, Splits]:
-    """Inputs, labels, and groups if there are any."""
+    """Inputs, labels and any groups. In a file without labels, each example has an empty row."""
     inputs, labels, groups = {}, {}, {}
     require(path.is_file(), f"There is no file {path}. Set data.path to an .npz file.")
     try:
@@ -95,7 +101,9 @@ def _read_splits(path: Path, group: str | None) -> tuple[Splits, Splits, Splits]
                 x = read(x_name)
                 check_numeric(x_name, x)
                 inputs[split] = x[:, None] if x.ndim == 1 else x
-                labels[split] = _row_each(y_name, read(y_name), len(x))
+                labels[split] = (
+                    _row_each(y_name, read(y_name), len(x)) if y_name else np.empty((len(x), 0))
+                )
                 if group:
                     name = group.lower() + x_name.removeprefix("x")
                     values = _row_each(name, read(name), len(x))
@@ -129,14 +137,16 @@ def _row_each(name: str, array: np.ndarray, count: int) -> np.ndarray:
 
 
 def _pairs(path: Path, names: list[str]) -> dict[str, tuple[str, str]]:
-    """For each split that the file has, the names of its inputs and its labels."""
+    """For each split that the file has, the names of its inputs and of its labels, if any."""
     pairs: dict[str, tuple[str, str]] = {}
     for split, suffixes in _SUFFIXES.items():
         used = [suffix for suffix in suffixes if f"x{suffix}" in names or f"y{suffix}" in names]
         if used or split == "train":
             suffix = (used or suffixes)[0]
             pairs[split] = (f"x{suffix}", f"y{suffix}")
-    missing = [name for pair in pairs.values() for name in pair if name not in names]
+    if not any(y in names for _, y in pairs.values()):
+        pairs = {split: (x, "") for split, (x, _) in pairs.items()}
+    missing = [name for pair in pairs.values() for name in pair if name and name not in names]
     require(
         not missing,
         f"{path} lacks {' and '.join(missing)}. It holds: {', '.join(names) or 'nothing'}. "

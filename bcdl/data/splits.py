@@ -79,8 +79,9 @@ def assemble(
         digest.update(repr((signature.feature_names, task.kind)).encode())
     for name, x in sorted(inputs.items()):
         y = np.ascontiguousarray(targets.values[name], np.int64 if task.has_classes else np.float32)
-        wholes[name] = Examples.whole(torch.from_numpy(x), torch.from_numpy(y), signature)
-        for content in (name.encode(), x.data, y.data):
+        labels = torch.from_numpy(y) if y.size else None
+        wholes[name] = Examples.whole(torch.from_numpy(x), labels, signature)
+        for content in (name.encode(), x.data, y.tobytes()):
             digest.update(content)
         if groups:
             digest.update(np.unique(groups[name], return_inverse=True)[1].astype(np.int64).data)
@@ -95,6 +96,8 @@ def assemble(
 def _strata(targets: Targets) -> np.ndarray:
     """For each training example, a number for the kind that every split should have a share of."""
     y = targets.values["train"]
+    if not y.size:
+        return np.zeros(len(y), int)
     if targets.task.has_classes:
         return y
     if targets.task.kind == "multilabel":  # its rarest label

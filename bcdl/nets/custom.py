@@ -7,7 +7,7 @@ from torch import nn
 
 from bcdl import users_code
 from bcdl.errors import BcdlError, require
-from bcdl.nets.shapes import check_fits
+from bcdl.nets.shapes import UNKNOWN_OUTPUTS, check_fits
 
 
 def build(shape: Sequence[int], classes: int, source: str | None = None) -> nn.Module:
@@ -21,6 +21,7 @@ def build(shape: Sequence[int], classes: int, source: str | None = None) -> nn.M
     offered = {"shape": tuple(shape), "classes": classes, "num_classes": classes}
     signature = inspect.signature(factory)
     arguments = {key: value for key, value in offered.items() if key in signature.parameters}
+    require(classes or arguments.keys() <= {"shape"}, UNKNOWN_OUTPUTS)
     try:
         signature.bind(**arguments)
     except TypeError as error:

@@ -1,6 +1,7 @@
 """Checks that a net fits its data."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from math import inf
 
 import torch
@@ -8,6 +9,8 @@ from torch import nn
 
 from bcdl.capture.calls import judged
 from bcdl.errors import BcdlError, require
+
+UNKNOWN_OUTPUTS = "The data has no labels to show how many outputs the net has. Add data.outputs=N."
 
 
 def image_channels(net: str, shape: Sequence[int], smallest: int = 1) -> int:
@@ -36,9 +39,25 @@ def check_widths(key: str, widths: Sequence[int], least: int = 1, most: float = 
     )
 
 
+def takes_integers(net: nn.Module, shape: Sequence[int]) -> bool:
+    """Whether it runs on integers and not on floats, as a net that looks up token ids does."""
+
+    def runs(dtype: torch.dtype) -> bool:
+        with suppress(Exception), torch.no_grad():
+            net(torch.zeros(2, *shape, dtype=dtype))
+            return True
+        return False
+
+    training = net.training
+    net.eval()
+    found = not runs(torch.float32) and runs(torch.int64)
+    net.train(training)
+    return found
+
+
 def check_fits(name: str, net: nn.Module, shape: Sequence[int], classes: int) -> None:
     """Tries a net from elsewhere on one batch, which also gives lazy layers their sizes."""
-    batch = torch.zeros(2, *shape)
+    batch = torch.zeros(2, *shape, dtype=torch.int64 if takes_integers(net, shape) else None)
     try:
         with torch.no_grad():
             found = tuple(judged(net.eval(), batch).shape)
@@ -52,7 +71,7 @@ def check_fits(name: str, net: nn.Module, shape: Sequence[int], classes: int) ->
         ) from error
     net.train()
     require(
-        found == (2, classes) or (found, classes) == ((2,), 1),
+        not classes or found == (2, classes) or (found, classes) == ((2,), 1),
         f"The data calls for {classes} outputs, one for each class, label or quantity, so for 2 "
         f"examples {name} must return the shape (2, {classes}). It returns {found}."
         + (" For two classes and one output, add task=binary." if classes == 2 else ""),

@@ -58,8 +58,8 @@ def standardised(net: nn.Module, dataset: "Dataset", pretrained: bool = False) -
         return net
     inputs = _input_scaling(train) if asked or dataset.signature.columns else None
     outputs = None
-    if dataset.task.kind == "regression":
-        targets = train.labels.cpu().double().numpy()
+    if dataset.task.kind == "regression" and (labels := train.labels) is not None:
+        targets = labels.cpu().double().numpy()
         spread = targets.std(0)
         outputs = _tensors(snap(np.where(spread > 0, spread, 1)), targets.mean(0))
     return Standardised(net, inputs, outputs).to(train.device) if inputs or outputs else net

@@ -16,9 +16,10 @@ from bcdl.errors import BcdlError, printable, require
 from bcdl.methods.base import NoisyLayer
 from bcdl.methods.convert import convert, freeze, noisy_layers
 from bcdl.nets.listening import Listening
+from bcdl.nets.shapes import UNKNOWN_OUTPUTS, takes_integers
 from bcdl.nets.standardised import Standardised, standardised
 from bcdl.nets.weights import load_weights
-from bcdl.runs.commands.datasets import Interface, example_of
+from bcdl.runs.commands.datasets import EXACT_INTEGERS, Interface, example_of
 from bcdl.runs.config.checks import checked, parameters, target_of
 from bcdl.runs.config.configs import read_config
 from bcdl.runs.config.memory import enough_memory, smaller_net
@@ -103,7 +104,16 @@ def _net(group: Group, dataset: Dataset, key: str) -> tuple[nn.Module, float | N
         require(name not in options, f"{key}.{name} comes from the data. Leave it out.")
     options = checked(options, allowed, f"{key}.")
     std = _drawn(options.pop("init_std", None))
-    return target(**given, **options), std
+    require(dataset.outputs or "source" in options, UNKNOWN_OUTPUTS)
+    net = target(**given, **options)
+    require(
+        dataset.train.integers
+        or "source" not in options
+        or not takes_integers(net, given["shape"]),
+        f"{key}.source takes integers, such as token ids, and this data holds other values. "
+        f"Give data=npz with whole numbers below {EXACT_INTEGERS:,}.",
+    )
+    return net, std
 
 
 def _drawn(init_std: float | None) -> float | None:

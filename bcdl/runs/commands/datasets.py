@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -11,11 +12,15 @@ import torch
 import yaml
 from torch import Tensor
 
+from bcdl.data.arrays import chunks
 from bcdl.data.augment import Augmentation
 from bcdl.data.dataset import Dataset
 from bcdl.data.examples import Examples
 from bcdl.data.inputs import read_inputs
 from bcdl.errors import BcdlError, printable, require, suggest
+from bcdl.graph.program import Signature
+from bcdl.nets import custom
+from bcdl.nets.shapes import takes_integers
 from bcdl.runs.config.checks import built, checked, parameters, target_of
 from bcdl.runs.config.memory import enough_memory
 from bcdl.runs.config.schema import CONF, Config, Group
@@ -24,6 +29,7 @@ from bcdl.runs.store.job import Job
 from bcdl.runs.store.records import TrainRecord
 from bcdl.tasks import Kind
 
+EXACT_INTEGERS = 1 << 24  # inputs are stored as float32
 _OTHER_DATA = (
     "Choose the data it was made for, as in data=npz data.path=FILE. "
     "For a table, data.features and data.target set the columns and their order; for images, "
@@ -53,9 +59,15 @@ def load_dataset(config: Config) -> Dataset:
     return dataset
 
 
-def job_dataset(job: Job) -> Dataset:
+def job_dataset(job: Job, needs_labels: bool = True) -> Dataset:
     """The job's data, on its device and in its record."""
     dataset = load_dataset(job.config)
+    require(
+        dataset.labelled or not needs_labels,
+        f"{job.config.data.get('path')} has no y_train, and this job needs labels. Save them "
+        "under that name. Inputs alone serve only `bcdl compress init=FILE`.",
+    )
+    dataset = _as_the_net_takes(dataset, job.config)
     if job.config.version == 1 and job.config.data.get("pixels", False) is None:
         dataset = _as_in_version_1(dataset, Path(job.config.run or job.folder, "train.json"))
     if job.config.augment and job.record.command != "eval":
@@ -84,8 +96,8 @@ def unfamiliar_examples(config: Config, dataset: Dataset) -> Examples | None:
     if options.keys() == {"path"}:
         batches = read_inputs(str(options["path"]), dataset.signature)
         inputs = torch.from_numpy(np.concatenate([examples for _, examples in batches]))
-        bare = Examples.whole(inputs, torch.zeros(len(inputs)), dataset.signature)
-        return bare.to(dataset.test.device)
+        bare = Examples.whole(inputs, None, dataset.signature)
+        return replace(bare, integers=dataset.test.integers).to(dataset.test.device)
     name, known = str(options.pop("name", "")), {p.stem: p for p in (CONF / "data").glob("*.yaml")}
     require(
         name in known, f"Choose the unfamiliar data with unfamiliar=NAME. {suggest(name, known)}"
@@ -103,7 +115,22 @@ def unfamiliar_examples(config: Config, dataset: Dataset) -> Examples | None:
         for each in (dataset.signature, other.signature)
     )
     require(ours == theirs, f"The unfamiliar data holds {theirs}, but the model takes {ours}.")
-    return other.test.to(dataset.test.device)
+    return replace(other.test, integers=dataset.test.integers).to(dataset.test.device)
+
+
+def _as_the_net_takes(dataset: Dataset, config: Config) -> Dataset:
+    """Whole numbers may be counts, pixels or token ids. Only a user's own net can tell."""
+    shape, source = dataset.signature.shape, config.net.get("source")
+    if not source or "layout" not in config.data or len(shape) > 2:
+        return dataset
+    arrays = [split.inputs.numpy() for split in (dataset.train, dataset.val, dataset.test)]
+    parts = (x[rows] for x in arrays for rows in chunks(x))
+    if not all((x == np.rint(x)).all() and int(np.abs(x).max()) < EXACT_INTEGERS for x in parts):
+        return dataset
+    with suppress(BcdlError):  # `build_model` says what is wrong with the net
+        if takes_integers(custom.build(shape, dataset.outputs, source), shape):
+            return dataset.with_splits(signature=Signature(shape), integers=True)
+    return dataset
 
 
 def _augmented(dataset: Dataset, group: Group) -> Dataset:
@@ -151,6 +178,8 @@ class Interface(NamedTuple):
             f"{source} takes examples of shape {tuple(self.shape)}, but the data's are "
             f"{given.shape}. {remedy}",
         )
+        if not dataset.labelled:
+            return
         require(
             self.task == given.task,
             f"{source} is for {self.task}, but the data was read for {given.task}. "
@@ -175,8 +204,4 @@ def _as_in_version_1(dataset: Dataset, record: Path) -> Dataset:
         pixels = trained.pixels
     if not pixels:
         return dataset
-    signature = replace(dataset.signature, pixels=True)
-    train, val, test = (
-        replace(split, signature=signature) for split in (dataset.train, dataset.val, dataset.test)
-    )
-    return replace(dataset, train=train, val=val, test=test)
+    return dataset.with_splits(signature=replace(dataset.signature, pixels=True))

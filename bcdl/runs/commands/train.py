@@ -79,6 +79,7 @@ def train(job: Job, dataset: Dataset) -> tuple[float, bool]:
 
 def losses_of(recipe: Recipe, dataset: Dataset) -> Losses:
     labels, task = dataset.train.labels, dataset.task
+    assert labels is not None
     weights = class_weights(recipe.class_weights, task, dataset.outputs, labels.cpu().numpy())
     variances = labels.var(0).clamp(min=1e-30) if task.kind == "regression" else 1.0
     return Losses(
