@@ -2,7 +2,7 @@
 
 Each row and column has a class for its scale and one for its lean to either sign. Weights whose
 row's and column's classes have the same sums are alike, so they form a group, which is coded
-with a histogram of its own in one native call.
+with a histogram of its own in one call of the coder.
 """
 
 from collections import defaultdict

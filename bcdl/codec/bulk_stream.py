@@ -1,34 +1,32 @@
-"""Runs of symbols, each with its own stored histogram, on constriction's ANS coder.
+"""Runs of symbols, each with its own stored histogram, on an ANS coder.
 
 A histogram is stored as the square roots of its counts, which is about as precisely as a count
 is worth knowing. docs/format-bulk.md gives the arithmetic.
 """
 
-from functools import cache, lru_cache
+from functools import lru_cache
 from math import isqrt
 from typing import Any
 
 import numpy as np
 
+from bcdl.codec.ans import TOTAL
 from bcdl.errors import require
 from bcdl.graph.weights import Array
 
+try:
+    import constriction
+except ImportError:  # it has no build for Arm Linux or musl
+    from bcdl.codec.ans import AnsCoder, Categorical, Uniform
+else:
+    AnsCoder = constriction.stream.stack.AnsCoder  # type: ignore[misc]
+    Categorical = constriction.stream.model.Categorical  # type: ignore[misc]
+    Uniform = constriction.stream.model.Uniform  # type: ignore[misc]
+
 ALPHABET = 129  # symbol 0, and 64 pairs
-_TOTAL = 1 << 24  # the precision of constriction's models
 _CACHED_SYMBOLS = 1 << 13  # are decoded at a time, so that they stay in the cache
 _START = [0, 1]  # the words of the state 2^32, which a reader that runs out of words never ends on
-
-
-@cache
-def _constriction() -> Any:
-    import constriction  # here, so that files without bulk weights open with numpy alone
-
-    return constriction.stream
-
-
-@lru_cache(1 << 12)
-def _uniform(size: int) -> Any:
-    return _constriction().model.Uniform(size)
+_uniform = lru_cache(1 << 12)(Uniform)
 
 
 class Writer:
@@ -43,7 +41,7 @@ class Writer:
             self._steps.append((np.array([value]), _uniform(size), ()))
 
     def numbers(self, sizes: Array, values: Array) -> None:
-        self._steps.append((values, _constriction().model.Uniform(), (sizes,)))
+        self._steps.append((values, Uniform(), (sizes,)))
 
     def run(self, symbols: Array) -> None:
         counts = np.bincount(symbols, minlength=ALPHABET)
@@ -62,7 +60,7 @@ class Writer:
             self._steps.append((ranks.take(symbols), model, ()))
 
     def finish(self) -> bytes:
-        coder = _constriction().stack.AnsCoder(np.array(_START, np.uint32))
+        coder = AnsCoder(np.array(_START, np.uint32))
         for symbols, model, parameters in reversed(self._steps):
             coder.encode_reverse(symbols.astype(np.int32), model, *parameters)
         return coder.get_compressed().astype("<u4").tobytes().rstrip(b"\0")
@@ -72,13 +70,13 @@ class Reader:
     def __init__(self, content: bytes) -> None:
         """`content` must not end on a zero byte."""
         words = np.frombuffer(content + bytes(-len(content) % 4), "<u4").astype(np.uint32)
-        self._coder = _constriction().stack.AnsCoder(words)
+        self._coder = AnsCoder(words)
 
     def number(self, size: int) -> int:
         return self._coder.decode(_uniform(size)) if size > 1 else 0
 
     def numbers(self, sizes: Array) -> Array:
-        return self._coder.decode(_constriction().model.Uniform(), sizes)
+        return self._coder.decode(Uniform(), sizes)
 
     def run(self, count: int, meanings: Array) -> Array:
         """`count` symbols, each replaced by its entry in `meanings`."""
@@ -147,7 +145,7 @@ def _model(roots: list[int], mirrored: bool) -> tuple[list[int], Any]:
         return used, None
     # constriction gives each symbol one slot, and scales its argument to fill the free ones.
     # Whole numbers that already fill them are scaled by exactly 1, so nothing is rounded.
-    free, total = _TOTAL - len(used), sum(weights)
+    free, total = TOTAL - len(used), sum(weights)
     shares = [weights[symbol] * free // total for symbol in used]
     shares[0] += free - sum(shares)
-    return used, _constriction().model.Categorical(np.array(shares, np.float64), perfect=False)
+    return used, Categorical(np.array(shares, np.float64), perfect=False)

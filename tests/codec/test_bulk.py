@@ -16,12 +16,20 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from scipy.stats import norm
 
 from bcdl import BcdlError
-from bcdl.codec import bulk, bulk_v1, numbers
+from bcdl.codec import ans, bulk, bulk_stream, bulk_v1, numbers
 from bcdl.codec.bulk_stream import Writer
 from bcdl.codec.coder import Decoder
 
 TESTS = Path(__file__).parents[1]
 fuzz = SimpleNamespace(**runpy.run_path(str(TESTS.parent / "scripts/fuzz.py")))
+
+
+@pytest.fixture(params=["installed", "plain Python"])
+def either_coder(request, monkeypatch):
+    if request.param == "plain Python":
+        for name in ("AnsCoder", "Categorical", "Uniform"):
+            monkeypatch.setattr(bulk_stream, name, getattr(ans, name))
+        monkeypatch.setattr(bulk_stream, "_uniform", ans.Uniform)
 
 
 def noise(*shape):
@@ -62,7 +70,7 @@ PINNED = {
 
 
 @pytest.mark.parametrize("name", PINNED)
-def test_the_bytes_are_pinned_and_follow_the_specification(name):
+def test_the_bytes_are_pinned_and_follow_the_specification(name, either_coder):
     values, parts, pin = PINNED[name]
     content = bulk.encode(values)
     weights, used = bulk_oracle.decode(content, values.shape)
@@ -175,7 +183,7 @@ def refused(content, shape):
 
 
 @pytest.mark.parametrize("name", PINNED)
-def test_damage_is_refused_or_gives_weights_within_the_limit(name):
+def test_damage_is_refused_or_gives_weights_within_the_limit(name, either_coder):
     values = PINNED[name][0]
     content = bulk.encode(values)
     for length in (0, 1, len(content) // 2, len(content) - 1):
@@ -186,7 +194,7 @@ def test_damage_is_refused_or_gives_weights_within_the_limit(name):
     assert sum(refused(case, values.shape) for case in fuzz.corruptions(content, 100)) > 30
 
 
-def test_random_bytes_are_refused():
+def test_random_bytes_are_refused(either_coder):
     rng = Random(0)
     for shape in [(1, 1), (3, 200), (40, 40), (4, 4, 3, 3)] * 100:
         assert refused(rng.randbytes(rng.choice([4, 8, 9, 60])), shape)
