@@ -14,6 +14,7 @@ from bcdl.codec.state import State
 from bcdl.data.columns import matrix
 from bcdl.data.usual import unusual
 from bcdl.errors import BcdlError, FormatError, require
+from bcdl.foreign import other_kind
 from bcdl.graph import interpreter
 from bcdl.graph.limits import MAX_FILE_BYTES
 from bcdl.graph.program import Program
@@ -196,4 +197,6 @@ def load(path: str | PathLike[str]) -> CompressedModel:
             raise FormatError(f"It is longer than the format's limit of {MAX_FILE_BYTES:,} bytes.")
         return CompressedModel(path.read_bytes())
     except FormatError as error:
-        raise FormatError(f"Cannot open {path}. {error}") from error
+        kind = other_kind(path, ".bcdl")
+        cause = f"It is {kind}. `bcdl compress` makes a .bcdl file from a torch net's weights."
+        raise FormatError(f"Cannot open {path}. {cause if kind else error}") from error

@@ -5,7 +5,7 @@ from unittest.mock import create_autospec
 import pytest
 import torch
 import yaml
-from command_line import follow, read, save_data, succeed, tiny
+from command_line import follow, read, refuse, save_data, succeed, tiny
 
 import bcdl
 
@@ -44,3 +44,15 @@ def test_mlflow_gets_the_config_and_every_epoch(keys, monkeypatch):
     assert mlflow.log_params.call_args.args[0]["train.lr"] == 0.02
     logged = [(call.args[1], call.args[0]["loss"]) for call in mlflow.log_metrics.call_args_list]
     assert logged == [(e["epoch"], e["loss"]) for e in read(Path("run/train.json"))["epochs"]]
+
+
+@pytest.mark.parametrize("step", ["start_run", "log_metrics"])
+def test_mlflow_without_a_store_names_the_variable(keys, monkeypatch, step):
+    mlflow = pytest.importorskip("mlflow")
+    for name in ("start_run", "log_params", "log_metrics"):
+        fault = mlflow.MlflowException("no store") if name == step else None
+        double = create_autospec(
+            getattr(mlflow, name), return_value=nullcontext(), side_effect=fault
+        )
+        monkeypatch.setattr(mlflow, name, double)
+    assert "MLFLOW_TRACKING_URI" in refuse("train", *keys, "mlflow=true")

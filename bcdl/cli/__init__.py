@@ -13,7 +13,7 @@ from bcdl.cli import usage
 from bcdl.errors import BcdlError, require, suggest
 from bcdl.runs.config.memory import enough_memory
 from bcdl.runs.config.schema import JOBS, KEYS
-from bcdl.runs.terminal import printable_lines
+from bcdl.runs.terminal import describe, printable_lines
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -28,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (BcdlError, OSError) as error:
-        _complain(f"Error: {error}", error)
+        _complain(f"Error: {describe(error)}", error)
         return 1
     except KeyboardInterrupt as stop:
         _complain("Stopped.", stop)

@@ -17,7 +17,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from bcdl.cli.arguments import check_key, for_hydra
-from bcdl.cli.hydra_internals import Hydra, UserYaml, create_config_search_path
+from bcdl.cli.hydra_internals import Hydra, create_config_search_path
+from bcdl.cli.user_yaml import UserYaml
 from bcdl.errors import BcdlError, require, suggest
 from bcdl.runs.config.configs import config_from
 from bcdl.runs.config.request import Line, Request, key_of
@@ -89,10 +90,6 @@ def request_from(line: Line, composed: DictConfig, hydra: Any) -> Request:
         values: Any = OmegaConf.to_container(own, resolve=True)
     except OmegaConfBaseException as error:
         raise BcdlError(_explain(error)) from error
-    require(
-        "experiment" not in values,
-        "An experiment's YAML needs the line `# @package _global_` above its keys. Add it.",
-    )
     for key in PATHS:
         _anchor(values, key, line)
     overrides = OmegaConf.to_container(hydra.overrides.task)
@@ -127,6 +124,8 @@ def _explain(error: BaseException) -> str:
         if group == "hydra/launcher" and name in _LAUNCHERS:
             return f"The launcher {name} is not installed. Run: pip install 'bcdl[sweep]'"
         remedy = suggest(name, error.options) if error.options else "Check --config-dir."
+        if group == "experiment":
+            remedy += f" With --config-dir DIR, your own is DIR/experiment/{name}.yaml."
         return f"There is no {group or 'config'} {name!r}. {remedy}"
     if isinstance(error, OverrideParseException):
         typed = error.override.removeprefix("++")

@@ -6,8 +6,7 @@ from pathlib import Path
 from bcdl.cli import compose, sweep
 from bcdl.cli.arguments import for_hydra
 from bcdl.errors import BcdlError, require
-from bcdl.runs.commands.execute import execute
-from bcdl.runs.commands.ranks import led
+from bcdl.runs.commands.execute import execute, led
 from bcdl.runs.config.request import Line, key_of
 from bcdl.runs.store import sweeps
 from bcdl.runs.store.folders import output_folder

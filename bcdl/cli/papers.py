@@ -7,7 +7,7 @@ from bcdl.cli import compose
 from bcdl.cli.launch import lead
 from bcdl.errors import require
 from bcdl.report.louizos import PUBLISHED, print_tables
-from bcdl.runs.commands.ranks import led
+from bcdl.runs.commands.execute import led
 from bcdl.runs.config.request import Line, key_of
 from bcdl.runs.store.folders import output_folder
 from bcdl.runs.store.records import CompressRecord, JobRecord

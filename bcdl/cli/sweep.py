@@ -17,8 +17,7 @@ from bcdl.cli import compose
 from bcdl.cli.arguments import quoted
 from bcdl.cli.hydra_internals import BasicSweeper, Hydra
 from bcdl.errors import BcdlError, printable, require
-from bcdl.runs.commands.execute import describe, execute
-from bcdl.runs.commands.ranks import led
+from bcdl.runs.commands.execute import execute, led
 from bcdl.runs.config.request import Line, key_of
 from bcdl.runs.config.schema import Config
 from bcdl.runs.store import sweeps
@@ -27,10 +26,12 @@ from bcdl.runs.store.job import Job
 from bcdl.runs.store.records import JobRecord, SweepRecord
 from bcdl.runs.store.replacing import claimed, final_place, is_draft, new_draft
 from bcdl.runs.store.trained import newest_run
-from bcdl.runs.terminal import command_line, printable_lines, shortened, shown
+from bcdl.runs.terminal import command_line, describe, printable_lines, shortened, shown
 
 # bcdl keeps its own records and prints its own lines.
 _QUIET = ["hydra.output_subdir=null", "hydra/job_logging=none", "hydra/hydra_logging=none"]
+# submitit ends a job after an hour by default, and has no value for "never".
+_PLUGINS_MINUTES, _NO_LIMIT = 60, 10**7
 
 
 @dataclass
@@ -70,7 +71,7 @@ class Task:
                 objective = self._run(composed, folder, typed)
             except Exception as error:
                 expected = isinstance(error, BcdlError | OSError)
-                message = f"Error: {error}" if expected else traceback.format_exc()
+                message = f"Error: {describe(error)}" if expected else traceback.format_exc()
                 print(printable_lines(message), file=sys.stderr)
                 if not (folder / "job.json").exists():
                     with suppress(BcdlError):
@@ -181,7 +182,10 @@ def _sweep(hydra: Hydra, line: Line, folder: Path, count: int) -> None:
     launcher = master.hydra.launcher
     tasks = launcher.get("nodes", 1) * launcher.get("tasks_per_node", 1)
     task = Task(line, folder, _threads(launcher, count * tasks), tasks)
-    if launcher._target_.endswith("LocalLauncher") and launcher.gpus_per_node is None:
+    local = launcher._target_.endswith("LocalLauncher")
+    if local and launcher.timeout_min == _PLUGINS_MINUTES:
+        overrides.insert(0, f"hydra.launcher.timeout_min={_NO_LIMIT}")  # a typed one comes later
+    if local and launcher.gpus_per_node is None:
         # submitit hides every GPU from a local job that asks for no number of them.
         task.environment["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES")
     print(f"Sweep of {count} job{'' if count == 1 else 's'} in {shown(folder)}")

@@ -20,7 +20,7 @@ from bcdl.errors import BcdlError, require
 from bcdl.graph.program import Signature
 from bcdl.tasks import Kind
 
-Names = str | float | Sequence[str | float] | None  # a name such as 7 arrives as a number
+Names = str | Sequence[str] | None
 
 # By default a split is about this many rows, within these shares. Groups are coarse, so they
 # get the larger share.

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from bcdl.errors import BcdlError, require
+from bcdl.foreign import other_kind
 
 _HOW_TO_SAVE = "Save the weights with torch.save(net.state_dict(), FILE)."
 _USUAL_PLACES = ("state_dict.", "model_state_dict.", "model.", "net.")
@@ -23,33 +24,24 @@ _OF_TRAINING = re.compile(
 State = dict[str, Tensor]
 
 
-def load_weights(net: nn.Module, path: str | Path) -> tuple[str, ...]:
-    """Loads a state dict, bare or inside a training checkpoint. No code in the file is run.
-
-    Returns notes for the user.
-    """
+def load_weights(net: nn.Module, path: str | Path) -> str:
+    """Loads a state dict, bare or inside a training checkpoint, and returns where in the file it
+    lay. No code in the file is run."""
     path = Path(path).expanduser()
-    wanted = {k: v for k, v in net.state_dict(keep_vars=True).items() if isinstance(v, Tensor)}
-    dictionaries = dict(_dictionaries(_read(path)))
-    require(dictionaries, f"{path} holds no state dict. {_HOW_TO_SAVE}")
-    place, prefix = _best_place(path, dictionaries, wanted)
-    saved = dictionaries[place]
-    state = _under(prefix, saved, wanted)
-    missing = [key for key in wanted if key not in state and "num_batches_tracked" not in key]
-    known = {prefix + _plain(key) for key in wanted}
-    unused = [key for key in saved if key not in known]
-    extra = [key.removeprefix(prefix) for key in unused if key.startswith(prefix)]
-    extra = [key for key in extra if not _OF_TRAINING.match(key)]
+    own = {k: v for k, v in net.state_dict(keep_vars=True).items() if isinstance(v, Tensor)}
+    where, state = _state_in(path, own)
+    tied = {id(own[key]) for key in state if key in own}  # a file may hold just one of them
+    missing = [k for k in own if id(own[k]) not in tied and "num_batches_tracked" not in k]
+    extra = [key for key in state if key not in own and not _OF_TRAINING.match(key)]
     require(
         not missing and not extra,
         f"{path} holds the weights of a different net. The file lacks: {_some(missing)}. "
         f"The net lacks: {_some(extra)}. Choose the net that was trained.",
     )
-    for key, value in state.items():
-        _check(path, key, value, wanted[key])
+    for key in filter(own.__contains__, state):
+        _check(path, key, state[key], own[key])
     net.load_state_dict(state, strict=False)
-    note = f"These entries of {path} are no part of the net, and are not used: {_some(unused)}."
-    return (note,) if unused else ()
+    return where.rstrip(".")
 
 
 def _read(path: Path) -> Any:
@@ -60,6 +52,8 @@ def _read(path: Path) -> Any:
         with torch.serialization.safe_globals([Namespace]):  # a script's own arguments
             return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged pickle can raise nearly anything
+        kind = other_kind(path, ".pt")
+        require(not kind, f"{path} is {kind}, and init takes a torch state dict. {_HOW_TO_SAVE}")
         raise BcdlError(
             f"Cannot read {path}: it is damaged, is no torch or .safetensors file, or holds "
             f"pickled objects such as a whole model, which are not safe to open. {_HOW_TO_SAVE}"
@@ -68,47 +62,40 @@ def _read(path: Path) -> Any:
 
 def _dictionaries(content: Any, place: str = "", depth: int = 3) -> Iterator[tuple[str, State]]:
     """The tensors of each mapping in a checkpoint, by the keys that lead to it."""
-    if not isinstance(content, Mapping) or not depth:
-        return
-    named = {key: value for key, value in content.items() if isinstance(key, str)}
-    if state := {_plain(key): value for key, value in named.items() if isinstance(value, Tensor)}:
-        yield place, state
-    for key, value in named.items():
-        yield from _dictionaries(value, f"{place}{key}.", depth - 1)
+    if isinstance(content, Mapping) and depth:
+        if state := {_plain(k): v for k, v in content.items() if isinstance(v, Tensor)}:
+            yield place, state
+        for key, value in content.items():
+            yield from _dictionaries(value, f"{place}{key}.", depth - 1)
 
 
-def _plain(key: str) -> str:
+def _plain(key: object) -> str:
     """torch.compile puts this into the names below whichever module it wraps."""
-    return key.replace("_orig_mod.", "")
+    return str(key).replace("_orig_mod.", "")
 
 
-def _under(prefix: str, saved: State, wanted: State) -> State:
-    """The net's entries that are saved with this prefix. Of tied ones, a file may hold just one."""
-    found = {key: saved[prefix + _plain(key)] for key in wanted if prefix + _plain(key) in saved}
-    tied = {id(wanted[key]): value for key, value in found.items()}
-    return {key: tied[id(own)] for key, own in wanted.items() if id(own) in tied} | found
-
-
-def _best_place(path: Path, dictionaries: Mapping[str, State], wanted: State) -> tuple[str, str]:
-    """The dictionary and the prefix under which most of the net is saved."""
-    names = {*map(_plain, wanted)}
-    states, merits = {}, {}
-    for place, saved in dictionaries.items():
+def _state_in(path: Path, own: State) -> tuple[str, State]:
+    """The entries of the dictionary and prefix under which most of the net is saved."""
+    names, found = {_plain(key): key for key in own}, []
+    for place, saved in _dictionaries(_read(path)):
         starts = ((key, dot.end()) for key in saved for dot in re.finditer(r"\.", key))
         for prefix in sorted({""} | {key[:end] for key, end in starts if key[end:] in names}):
-            state = states[place, prefix] = _under(prefix, saved, wanted)
-            fitting = sum(value.shape == wanted[key].shape for key, value in state.items())
-            averaged = bool(_AVERAGED.search(place + prefix))
-            merits[place, prefix] = (len(state), fitting, not averaged, place in _USUAL_PLACES)
-    best = max(merits.values())
-    first, *rivals = (where for where, merit in merits.items() if merit == best)
-    for rival in rivals if best[1] == len(states[first]) > 0 else ():
+            under = ((k.removeprefix(prefix), v) for k, v in saved.items() if k.startswith(prefix))
+            state = {names.get(key, key): value for key, value in under}
+            fits = [value.shape == own[key].shape for key, value in state.items() if key in own]
+            trained = not _AVERAGED.search(place + prefix)
+            merit = (len(fits), sum(fits), trained, place in _USUAL_PLACES)
+            found.append((merit, place + prefix, state))
+    require(found, f"{path} holds no state dict. {_HOW_TO_SAVE}")
+    best, where, state = max(found, key=lambda each: each[0])
+    rivals = [each for each in found if each[0] == best and each[1] != where]
+    for _, elsewhere, rival in rivals if best[0] == best[1] else ():
         require(
-            all(torch.equal(v, states[rival].get(key, v)) for key, v in states[first].items()),
-            f"{path} holds this net more than once, under {''.join(first)!r} and "
-            f"{''.join(rival)!r}. Save the one that you want by itself. {_HOW_TO_SAVE}",
+            all(state[key].equal(rival[key]) for key in own.keys() & state.keys() & rival.keys()),
+            f"{path} holds this net more than once, under {where!r} and {elsewhere!r}. "
+            f"Save the one that you want by itself. {_HOW_TO_SAVE}",
         )
-    return first
+    return where, state
 
 
 def _check(path: Path, key: str, value: Tensor, own: Tensor) -> None:

@@ -1,5 +1,6 @@
 """Paths, commands and tables, as the terminal shows them."""
 
+import errno
 import os
 import shlex
 import subprocess
@@ -7,12 +8,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from bcdl.errors import printable
+from bcdl.errors import BcdlError, printable
 
 if TYPE_CHECKING:  # it brings numpy, and `bcdl --help` must be quick
     from bcdl.tasks.scores import Metrics
 
 _MOST_PARTS = 20
+_REMEDIES = {
+    errno.EROFS: "Write in another folder with out=DIR. To resume a job, copy its folder first.",
+    errno.EACCES: "Change its permissions, or write in another folder with out=DIR.",
+    errno.ENOSPC: "Free some space, or write in another folder with out=DIR.",
+}
 
 
 def shown(path: Path | str) -> str:
@@ -73,3 +79,11 @@ def print_parts(columns: Mapping[str, "Metrics"]) -> None:
         print()
         rows = ([printable(part), *(each[part] for each in figures.values())] for part in parts)
         print_table(["", *figures], rows)
+
+
+def describe(error: Exception) -> str:
+    """The cause, and the remedy where there is one."""
+    if isinstance(error, OSError) and error.strerror:
+        place = f"Cannot use {shown(os.fsdecode(error.filename))}: " if error.filename else ""
+        return f"{place}{error.strerror}. {_REMEDIES.get(error.errno or 0, '')}".strip()
+    return str(error) if isinstance(error, BcdlError) else f"{type(error).__name__}: {error}"

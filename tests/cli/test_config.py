@@ -38,9 +38,9 @@ def config(*words):
     return yaml.safe_load(succeed(*words, "--cfg", "job"))
 
 
-def save_experiment(folder, content):
+def save_experiment(folder, content, name="mine.yaml"):
     (folder / "experiment").mkdir()
-    (folder / "experiment" / "mine.yaml").write_bytes(content)
+    (folder / "experiment" / name).write_bytes(content)
     return ["--config-dir", folder, "experiment=mine"]
 
 
@@ -88,6 +88,9 @@ def test_defaults_are_those_of_the_dataclasses():
         ("train model=null", "model=none"),
         ("train train.epochs=1.5", "train.epochs must be a whole number"),
         ("train train.epochs=true", "train.epochs must be a whole number"),
+        ("train seed=null", "seed must be a whole number, not null"),
+        ("train train=3", "train.KEY=VALUE"),
+        ("train net.hidden=[3,wide] data.limit=9", "Each item of net.hidden must be a whole"),
         ("train train.lr=-1", "train.lr must be above 0"),
         ("run teacher.train.lr=0", "teacher.train.lr must be above 0"),
         ("run teacher.train.epochs=123", "needs a net"),
@@ -154,11 +157,26 @@ def test_what_may_stand_before_an_experiments_header(opening, tmp_path):
     assert config("train", *words)["train"]["epochs"] == 7
 
 
+@pytest.mark.parametrize("name", ["mine.yaml", "mine.yml"])
+def test_an_experiment_spelled_as_a_command_line(name, tmp_path):
+    typed = ["net=lenet5", "model=none", "train.lr=1e-2", "train.epochs=7", "tune.epochs=${seed}"]
+    text = "\n".join(word.replace("=", ": ") for word in typed) + "\ntrain: {batch_size: 9}"
+    words = save_experiment(tmp_path, text.encode(), name)
+    assert config("run", *words) == config("run", *typed, "train.batch_size=9")
+
+
+def test_an_experiment_outside_its_folder_is_told_its_place(tmp_path):
+    (tmp_path / "mine.yaml").write_text("seed: 1")
+    assert "DIR/experiment/mine.yaml" in refuse("run", "--config-dir", ".", "experiment=mine")
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"train: {epochs: 1}", "# @package _global_"),
-        (b"train: {epochs: 1}\n# @package _global_", "above its keys"),
+        (b"teacher:\n  train.epochs: 1", "teacher.train.epochs must be nested"),
+        (b"train.epoch: 1", "Did you mean train.epochs?"),
+        (b"net: lenet6", "Did you mean lenet5?"),
+        (b"- epochs", "holds no keys"),
         (b"# @package _global_\ntrian: {epochs: 1}", "Did you mean train?"),
         (b"# @package _global_\ntrain: [", "mine.yaml is not valid YAML"),
         (b"# @package _global_\ntrain: [1]", "Error: "),

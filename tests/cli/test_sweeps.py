@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from command_line import call, read, refuse, save_data, succeed, tiny
+from hydra.types import RunMode
 
 from bcdl.cli import sweep
 from bcdl.runs.commands import datasets, train
@@ -93,3 +94,19 @@ def test_joblib_runs_jobs_elsewhere_with_a_share_of_the_cores(keys, monkeypatch)
     assert (record["status"], record["threads"]) == ("finished", 3)
     assert "seed must be" in Path("s/0/log.txt").read_text()
     assert "epoch 3/3" in Path("s/1/log.txt").read_text()
+
+
+@pytest.mark.parametrize("typed", [None, 60, 5])
+def test_local_jobs_have_no_time_limit_unless_given_one(keys, monkeypatch, typed):
+    plugin = pytest.importorskip("hydra_plugins.hydra_submitit_launcher.submitit_launcher")
+    minutes = []
+
+    def multirun(hydra, name, task, overrides, *_):
+        config = hydra.compose_config(name, overrides, RunMode.MULTIRUN)
+        assert config.hydra.launcher._target_.startswith(plugin.__name__)
+        minutes.append(config.hydra.launcher.timeout_min)
+
+    monkeypatch.setattr(sweep.Hydra, "multirun", multirun)
+    limit = [f"hydra.launcher.timeout_min={typed}"] if typed else []
+    call("train", "-m", *keys, "hydra/launcher=submitit_local", *limit)
+    assert minutes == [typed] if typed else minutes[0] > 365 * 24 * 60

@@ -201,8 +201,7 @@ def test_the_net_is_found_among_what_else_a_checkpoint_holds(tmp_path):
     trained, net, path = small(), small(), tmp_path / "last.ckpt"
     state = trained.state_dict(prefix="model.module.") | small().state_dict(prefix="model_ema.")
     torch.save({"state_dict": state | {"criterion.weight": torch.ones(4)}, "epoch": 1}, path)
-    [note] = load_weights(net, path)
-    assert "model_ema" in note
+    assert load_weights(net, path) == "state_dict.model.module"
     assert torch.equal(net[0].weight, trained[0].weight)
     torch.save({"student": small().state_dict(), "teacher": small().state_dict()}, path)
     with pytest.raises(BcdlError, match=r"more than once.*student.*teacher"):

@@ -12,8 +12,8 @@ from bcdl.errors import BcdlError
 from bcdl.export import c
 from bcdl.runs.commands import train
 from bcdl.runs.store import replacing
-from bcdl.runs.store.locks import locked
 from bcdl.runs.store.records import JobRecord
+from bcdl.runs.store.replacing import locked
 
 QUICK = ("tune.epochs=0", "bits=8")
 

@@ -21,10 +21,9 @@ from bcdl.nets.standardised import Standardised, standardised
 from bcdl.nets.weights import load_weights
 from bcdl.runs.commands.datasets import EXACT_INTEGERS, Interface, example_of
 from bcdl.runs.config.checks import checked, parameters, target_of
-from bcdl.runs.config.configs import read_config
+from bcdl.runs.config.configs import note_edits, read_config
 from bcdl.runs.config.memory import enough_memory, smaller_net
 from bcdl.runs.config.schema import Config, Group
-from bcdl.runs.config.sources import note_edits
 from bcdl.runs.store.records import JobRecord, TrainRecord
 from bcdl.runs.store.trained import trained_run
 from bcdl.runs.terminal import shown
@@ -153,8 +152,8 @@ def _own_method(source: str | None) -> type[NoisyLayer]:
 def _initialise(net: nn.Module, init: Path, dataset: Dataset) -> nn.Module | None:
     """Loads the weights. Returns the model that they came from, if that is a run's."""
     if not init.is_dir():
-        for note in load_weights(net, init):
-            print(f"Note: {printable(note)}")
+        if where := load_weights(net, init):
+            print(f"Weights: those under {printable(where)} in {shown(init)}")
         return None
     source = freeze(trained_model(trained_run(init, "init"), dataset), prune=False)
     try:

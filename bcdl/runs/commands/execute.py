@@ -1,18 +1,40 @@
 """Running a job: torch's global state around it, and its status after."""
 
+import os
 import platform
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
+from typing import TypeVar
 
 from bcdl import __version__
 from bcdl.errors import BcdlError, require
+from bcdl.runs.config.configs import note_edits, source_hashes
 from bcdl.runs.config.memory import enough_memory, smaller_job
-from bcdl.runs.config.sources import note_edits, source_hashes
 from bcdl.runs.store.job import Job
 from bcdl.runs.store.records import now
+from bcdl.runs.terminal import describe
+
+Result = TypeVar("Result")
+
+
+def led(work: Callable[[], Result]) -> Result | None:
+    """Under torchrun or Slurm, rank 0 does `work`, and the others help with its training."""
+    if "RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        return work()
+    from bcdl.training import team, trainer
+
+    with team.joined() as rank:
+        if rank:
+            trainer.assist()
+            return None
+        try:
+            return work()
+        finally:
+            with suppress(BcdlError):  # they may have been stopped first
+                team.send(None)
 
 
 def execute(job: Job) -> float:
@@ -41,10 +63,6 @@ def execute(job: Job) -> float:
             job.save()
     job.publish()
     return objective
-
-
-def describe(error: Exception) -> str:
-    return str(error) if isinstance(error, BcdlError) else f"{type(error).__name__}: {error}"
 
 
 @contextmanager

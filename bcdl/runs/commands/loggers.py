@@ -6,7 +6,7 @@ from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 
-from bcdl.errors import require
+from bcdl.errors import BcdlError, require
 from bcdl.runs.config.schema import KEYS, Config, flatten
 from bcdl.runs.store.replacing import final_place
 from bcdl.training.elbo import Epoch
@@ -49,7 +49,15 @@ def _tensorboard(config: Config, folder: Path) -> Iterator[Log]:
 @contextmanager
 def _mlflow(config: Config, folder: Path) -> Iterator[Log]:
     import mlflow
+    from mlflow.exceptions import MlflowException
 
-    with mlflow.start_run(run_name=str(final_place(folder))):
-        mlflow.log_params(flatten({k: v for k, v in asdict(config).items() if k in KEYS["train"]}))
-        yield mlflow.log_metrics
+    keys = flatten({k: v for k, v in asdict(config).items() if k in KEYS["train"]})
+    try:
+        with mlflow.start_run(run_name=str(final_place(folder))):
+            mlflow.log_params(keys)
+            yield mlflow.log_metrics
+    except (MlflowException, ImportError) as error:  # its client alone has no local store
+        raise BcdlError(
+            f"MLflow cannot log to {mlflow.get_tracking_uri()}. Set MLFLOW_TRACKING_URI to a "
+            f"running server, or leave mlflow=true out. It says: {str(error).strip()}"
+        ) from error

@@ -2,24 +2,25 @@
 
 import inspect
 import pkgutil
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import is_dataclass
-from pathlib import Path
-from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from functools import cache
+from typing import Any, get_args
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from bcdl.errors import BcdlError, require, suggest
 
 Parameters = Mapping[str, inspect.Parameter]
 
-_SCALARS: dict[Any, str] = {
-    bool: "true or false",
-    int: "a whole number",
-    float: "a number",
-    str: "text",
-    Path: "a path",
-    NoneType: "null",
+_WANTED = {  # by the first word of the type of pydantic's error
+    "bool": "true or false",
+    "int": "a whole number",
+    "float": "a number",
+    "string": "text",
+    "path": "a path",
+    "dict": "a set of keys",
+    **dict.fromkeys(("list", "tuple", "sequence", "iterable", "is"), "a list in brackets"),
 }
 
 
@@ -53,6 +54,10 @@ def checked(values: Mapping[str, Any], allowed: Parameters, prefix: str = "") ->
     result = {}
     for name, value in values.items():
         key = f"{prefix}{name}"
+        require(
+            "." not in str(name),
+            f"In YAML, {key} must be nested: put each part on a line under the one before.",
+        )
         if name not in named and len(named) == len(allowed):
             raise unknown_key(key, [prefix + known for known in named])
         require(value != "???", f"{key} needs a value. Add {key}=... to the command.")
@@ -73,63 +78,37 @@ def unknown_key(key: str, known: Iterable[str]) -> BcdlError:
 
 
 def _coerced(value: Any, hint: Any, key: str) -> Any:
-    if is_dataclass(hint) and isinstance(hint, type) and isinstance(value, dict):
-        values = checked(value, parameters(hint), f"{key}.")
-        try:
-            return hint(**values)
-        except BcdlError as error:  # a teacher's recipe calls its keys train.*, too
-            parent = key.rpartition(".")[0]
-            raise BcdlError(f"{parent}.{error}" if parent else str(error)) from error
+    for section in filter(is_dataclass, (hint, *get_args(hint))):
+        if isinstance(section, type) and isinstance(value, dict):
+            values = checked(value, parameters(section), f"{key}.")
+            try:
+                return section(**values)
+            except BcdlError as error:  # a teacher's recipe calls its keys train.*, too
+                parent = key.rpartition(".")[0]
+                raise BcdlError(f"{parent}.{error}" if parent else str(error)) from error
+        require(value is None and section is not hint, f"Give {key} as {key}.KEY=VALUE.")
+        return None
     try:
-        return _as_type(value, hint)
-    except TypeError:
-        shown = "null" if value is None else repr(value)
-        raise BcdlError(f"{key} must be {_describe(hint)}, not {shown}.") from None
+        result = _adapter(hint).validate_python(value)
+        require(  # pydantic would take true for 1
+            isinstance(result, bool) or not isinstance(value, bool),
+            f"{key} must be {_WANTED.get(type(result).__name__)}, not {value}.",
+        )
+        return list(result) if isinstance(result, Iterator) else result
+    except ValidationError as error:
+        faults = error.errors()
+        wanted = dict.fromkeys(
+            _WANTED.get(fault["type"].partition("_")[0])
+            or fault.get("ctx", {}).get("expected", fault["msg"]).replace("'", "")
+            for fault in faults
+        )
+        given = faults[0]["input"]  # an item, if the fault lies inside a list
+        subject = key if given == value else f"Each item of {key}"
+        shown = "null" if given is None else repr(given)
+        raise BcdlError(f"{subject} must be {' or '.join(wanted)}, not {shown}.") from None
 
 
-def _as_type(value: Any, hint: Any) -> Any:
-    kind, parts = get_origin(hint) or hint, get_args(hint)
-    if kind in (Union, UnionType):
-        for part in sorted(parts, key=lambda part: part is not type(value)):
-            with suppress(TypeError):
-                return _as_type(value, part)
-    elif kind is Literal:
-        if value in parts:
-            return value
-    elif kind in _SCALARS:
-        # 1e3 is a whole number, and a layer may be called 0.
-        whole = kind is int and type(value) is float and value.is_integer()
-        if whole or (type(value), kind) in ((int, float), (int, str), (str, Path)):
-            return kind(value)
-        if type(value) is kind:
-            return value
-    elif _is(kind, Mapping):
-        if isinstance(value, dict):
-            return {str(k): _as_type(v, parts[1] if parts else Any) for k, v in value.items()}
-    elif _is(kind, Iterable):
-        if isinstance(value, list):
-            return [_as_type(item, parts[0] if parts else Any) for item in value]
-    elif not is_dataclass(kind):
-        return value  # no type that YAML can express: its owner checks it
-    raise TypeError
-
-
-def _describe(hint: Any) -> str:
-    kind, parts = get_origin(hint) or hint, get_args(hint)
-    if kind in (Union, UnionType):
-        return " or ".join(map(_describe, parts))
-    if kind is Literal:
-        return "one of " + ", ".join(map(str, parts))
-    if kind in _SCALARS:
-        return _SCALARS[kind]
-    if _is(kind, Mapping) and parts and parts[1] is not Any:
-        return f"a set of keys, each holding {_describe(parts[1])},"
-    if _is(kind, Mapping) or is_dataclass(kind):
-        return "a set of keys"
-    if _is(kind, Iterable) and parts:
-        return f"a list in brackets, each item {_describe(parts[0])}"
-    return "a list in brackets"
-
-
-def _is(kind: Any, base: Any) -> bool:
-    return isinstance(kind, type) and issubclass(kind, base)
+@cache
+def _adapter(hint: Any) -> TypeAdapter[Any]:
+    config = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)  # a layer named 0
+    return TypeAdapter(Any if hint is inspect.Parameter.empty else hint, config=config)

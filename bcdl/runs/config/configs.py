@@ -1,9 +1,9 @@
 """A `Config` from plain values, and to and from a job's config.yaml."""
 
-import codecs
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +12,6 @@ import yaml
 from bcdl.errors import BcdlError, require
 from bcdl.runs.config.checks import checked, parameters
 from bcdl.runs.config.schema import VERSION, Config
-
-
-@contextmanager
-def reading(path: Path, *mistakes: type[Exception]) -> Iterator[str]:
-    """The text of a YAML file. An error in parsing it names the file."""
-    content = path.read_bytes()
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # PowerShell's `>`
-    invalid: tuple[type[Exception], ...] = (yaml.YAMLError, ValueError, *mistakes)
-    try:
-        yield content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeError as error:
-        raise BcdlError(f"{path} is not Unicode text. Save it as UTF-8.") from error
-    except invalid as error:
-        raise BcdlError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
 
 
 def config_from(values: dict[str, Any]) -> Config:
@@ -40,13 +26,31 @@ def as_yaml(config: Config, keys: Sequence[str]) -> str:
 
 
 def read_config(path: Path) -> Config:
-    with reading(path) as text:
-        values = yaml.safe_load(text)
     try:
+        values = yaml.safe_load(path.read_bytes())
         require(isinstance(values, dict), "It holds no keys.")
         if "version" not in values:  # all that there was in version 1
             values |= {"version": 1, "task": "classification"}
         require(values["version"] in range(1, VERSION + 1), "It comes from a newer bcdl. Upgrade.")
         return config_from(values)
-    except BcdlError as error:
+    except (BcdlError, yaml.YAMLError) as error:
         raise BcdlError(f"Cannot use {path}. {error}") from error
+
+
+def source_hashes(config: Config) -> dict[str, str]:
+    """A run stores only the path of a user's net or method, so it notes what the file held."""
+    hashes = {}
+    for group in ("model", "net"):
+        if source := getattr(config, group).get("source"):
+            with suppress(OSError):  # importing it says what is wrong
+                lines = Path(str(source).rpartition(":")[0]).read_bytes().splitlines()
+                hashes[group] = sha256(b"\n".join(lines)).hexdigest()[:16]
+    return hashes
+
+
+def note_edits(then: Mapping[str, str], config: Config, since: str) -> None:
+    for group, now in source_hashes(config).items():
+        if then.get(group, now) != now:
+            print(
+                f"Note: the file of {group}.source has changed since {since}. It runs as it is now."
+            )

@@ -4,19 +4,44 @@ The successors are made in a hidden *draft* folder inside it. One rename marks t
 and then its files move into place. Whoever opens the folder next completes a move that was cut off.
 """
 
+import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from bcdl.errors import require
-from bcdl.runs.store.locks import locked
+from bcdl.errors import BcdlError, require
 from bcdl.runs.terminal import shown
 
 _DRAFT = re.compile(r"\.next-(\w+)-(\d+)")
 _GONE = ".gone"  # an empty NAME.gone in a draft says that NAME goes without a successor
 _MOVE_SECONDS = 30  # how long a reader waits for a move that is under way
+
+
+@contextmanager
+def locked(folder: Path, writer: str, wait: float = 0) -> Iterator[None]:
+    """One writer of each name at a time. The lock is the kernel's, so it dies with its process."""
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):  # there is nothing to guard
+        yield
+        return
+    from filelock import FileLock, Timeout  # slow to import, and `bcdl predict` takes no lock
+
+    path = folder / f".{writer}.lock"
+    lock = FileLock(path)
+    try:
+        lock.acquire(wait)
+    except Timeout as error:
+        raise BcdlError(
+            f"Another {writer} is still running in {shown(folder)}. "
+            "Wait for it or stop it, or work in another folder with out=DIR."
+        ) from error
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # while it is held, as afterwards it may be somebody else's
+            path.unlink()
+        lock.release()
 
 
 @contextmanager
