@@ -40,6 +40,8 @@ def main(config: Config) -> None:
         drafted(folder, f"{config.format}_export") as draft,
     ):
         refuse_to_overwrite(existing(folder, names), config.overwrite)
+        if config.format == "c":
+            check_names(config.prefix, config.name, folder)
         write, errors = _writer(model, config)
         options = {"prefix": config.prefix, "name": config.name} if config.format == "c" else {}
         for path in existing(folder, SHARED_FILES if config.integer else ()):
@@ -65,7 +67,6 @@ def _check(config: Config) -> None:
     for key, what in _ONLY_FOR_C.items():
         unset = getattr(config, key) == getattr(Config, key)
         require(unset or config.format == "c", f"{key} {what}, so it needs format=c.")
-    check_names(config.prefix, config.name)
     require(
         config.integer or not (config.data or config.task),
         "Only integer C is measured on data. Add format=c integer=true, or leave the data out.",

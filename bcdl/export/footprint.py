@@ -43,11 +43,13 @@ def port_names(program: Program) -> tuple[list[str], list[str]]:
 
 def metadata(program: Program) -> dict[str, str]:
     """How to fill the first input and read the first output. Each value is JSON."""
-    described = {
+    described: dict[str, object] = {
         "class_names": program.output_names,
         "feature_names": program.signature.feature_names,
         "task": program.task and asdict(program.task),
-    } | ({"sample_rate": program.signature.rate} if program.signature.rate else {})
+    }
+    optional = {"sample_rate": program.signature.rate, "input_keywords": program.keywords}
+    described |= {key: value for key, value in optional.items() if value}
     return {key: json.dumps(value) for key, value in described.items()}
 
 

@@ -53,9 +53,17 @@ def _model(program: Program) -> ModelProto:
         rank = len(signature.shape)
         x = graph.node("Transpose", x, perm=[0, rank, *range(1, rank)])
 
+    # OpenVINO moves an activation ahead of its max pool, which is wrong for one that is not
+    # monotonic, such as SiLU. An op that changes nothing keeps them apart.
+    activations = (op for op, _ in program.nodes if isinstance(op, ops.Activation))
+    dips = any((np.diff(op.apply(np.arange(-4.0, 1))) < 0).any() for op in activations)
+
     def apply(index: int, xs: list[str]) -> str:
         op, sources = program.nodes[index]
-        return graph.apply(op, program.shapes[sources[0]] if sources else (), *xs)
+        y = graph.apply(op, program.shapes[sources[0]] if sources else (), *xs)
+        if dips and isinstance(op, ops.Pool) and op.kind == "max":
+            return graph.node("Max", y, graph.floats(np.finfo(np.float32).min))
+        return y
 
     results = program.run([graph.reshape(x, program.shapes[0]), *others], apply)
     for result, name, shape in zip(results, outputs, program.output_shapes, strict=True):

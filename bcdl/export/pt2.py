@@ -14,10 +14,10 @@ def write(program: Program, folder: Path) -> Footprint:
     """Writes `model.pt2`, for any batch size."""
     require_graph(program)
     module = ProgramModule(program).eval()
-    for node in module.nodes:  # as parameters, torch 2.9 would load them asking for gradients
-        for name, parameter in list(node.named_parameters()):
-            delattr(node, name)
-            node.register_buffer(name, parameter.detach())
+    for op in module.nodes:  # as parameters, torch 2.9 would load them asking for gradients
+        for name, parameter in list(op.named_parameters()):
+            delattr(op, name)
+            op.register_buffer(name, parameter.detach())
     # A batch of 1 would be taken as fixed.
     examples = tuple(torch.zeros(2, *shape) for shape in program.input_shapes)
     sizes = torch.export.ShapesCollection()
@@ -26,6 +26,8 @@ def write(program: Program, folder: Path) -> Footprint:
     exported = torch.export.export(module, examples, dynamic_shapes=sizes)
     # torch 2.9 cannot run traced guards on *inputs. Loading derives those of shapes again.
     exported._guards_code = []
+    for node in exported.graph.nodes:  # it names the folders that bcdl and torch lie in
+        node.meta.pop("stack_trace", None)
     archive = io.BytesIO()
     torch.export.save(exported, archive, extra_files=metadata(program))
     return write_for_runtime(program, folder / "model.pt2", archive.getvalue())

@@ -98,6 +98,16 @@ int main(void) {
     assert (tmp_path / "model.c").read_bytes().isascii()
 
 
+def test_two_models_cannot_share_a_prefix(tmp_path):
+    c.write(small_lenet(), tmp_path, name="first")
+    with pytest.raises(BcdlError, match=r"first\.h in that folder has the prefix"):
+        c.write(residual(), tmp_path, prefix="Model", name="second")
+    c.write(residual(), tmp_path / "apart", name="second")
+    (tmp_path / "both.c").write_text('#include "first.h"\n#include "apart/second.h"\n')
+    done = subprocess.run([*STRICT, "-c", "both.c"], cwd=tmp_path, capture_output=True, text=True)
+    assert "Another model has the prefix model too" in done.stderr
+
+
 @pytest.mark.parametrize("name", ["a\0b", "é" * 2048])
 def test_a_name_that_c_cannot_hold_is_refused(name, tmp_path):
     b = Builder(Signature((2,)), names=(name, "dog"))

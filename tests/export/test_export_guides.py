@@ -62,7 +62,7 @@ def test_microcontroller_guide(model):
     exec(*blocks("microcontroller.md", "python"), scope := {})
     export, on_this_machine, for_cortex_m = blocks("microcontroller.md", "bash")
     shell(export)
-    Path("firmware/main.c").write_text(*blocks("microcontroller.md", "c"))
+    Path("demo.c").write_text(*blocks("microcontroller.md", "c"))
     stroke = np.zeros((1, 28, 28))
     stroke[0, 4:24, 13:15] = 255
     assert int(shell(on_this_machine)) == scope["firmware"].twin.predict(stroke).argmax()

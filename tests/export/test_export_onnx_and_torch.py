@@ -2,19 +2,22 @@ import json
 import shutil
 import subprocess
 import sys
+import zipfile
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnx as onnx_format
 import pytest
 import torch
-from programs import NAMES, Builder, every_op, inputs_for, residual, small_lenet
+from programs import NAMES, Builder, every_op, inputs_for, residual, several_ports, small_lenet
 from runtimes import open_session
 
 from bcdl import BcdlError
 from bcdl.capture.state import state_of
 from bcdl.export import c, onnx, pt2
 from bcdl.export.footprint import narrowest
+from bcdl.graph import ops
 from bcdl.graph.interpreter import predict
 from bcdl.graph.program import Column, Signature
 from bcdl.tasks.task import Task
@@ -60,6 +63,45 @@ def test_exports_carry_the_task_and_the_features(tmp_path):
 def test_weights_without_a_graph_are_refused(module, tmp_path):
     with pytest.raises(BcdlError, match=r"format=safetensors.*load_into"):
         module.write(state_of(torch.nn.Linear(2, 2)), tmp_path)
+
+
+@pytest.mark.parametrize("module", [c, onnx, pt2])
+def test_no_export_names_a_folder_of_this_machine(module, tmp_path):
+    files = module.write(residual(), tmp_path).files
+    contents = [path.read_bytes() for path in files]
+    if module is pt2:
+        with zipfile.ZipFile(*files) as archive:
+            contents += map(archive.read, archive.namelist())
+    for folder in (tmp_path, Path(c.__file__).parents[2], Path(torch.__file__).parent):
+        assert not any(str(folder).encode() in content for content in contents)
+
+
+def test_exports_say_which_keyword_each_input_is(tmp_path):
+    program = several_ports()
+    program = replace(program, keywords=tuple("abcd"[: len(program.input_shapes)]))
+    session = open_session(*onnx.write(program, tmp_path).files)
+    found = session.get_modelmeta().custom_metadata_map["input_keywords"]
+    assert tuple(json.loads(found)) == program.keywords
+    assert 'input_2 is the model\'s argument "b"' in c.write(program, tmp_path).files[1].read_text()
+
+
+@pytest.mark.parametrize(
+    ("activation", "apart"),
+    [
+        (("hardswish",), True),
+        (("mish",), True),
+        (("leaky_relu", (-0.5,)), True),
+        (("tanh",), False),
+    ],
+)
+def test_an_activation_that_dips_is_kept_from_its_max_pool(activation, apart, tmp_path):
+    """OpenVINO would swap the two."""
+    b = Builder(Signature((3, 8, 8)))
+    pooled = b.add(ops.Pool("max", (2, 2), (2, 2)), b.conv(0, 8, (3, 3)))
+    b.conv(b.add(ops.Activation(*activation), pooled), 2, (1, 1))
+    [path] = onnx.write(b.program(), tmp_path).files
+    kinds = [node.op_type for node in onnx_format.load(path).graph.node]
+    assert (kinds[kinds.index("MaxPool") + 1] == "Max") == apart
 
 
 def test_onnx_follows_the_standard(tmp_path):

@@ -13,7 +13,7 @@ import pytest
 from command_line import refuse, save_data, save_tones, succeed
 from programs import Builder, small_lenet
 from runtimes import STRICT
-from small_nets import examples, small_net, sound_net, usual_net
+from small_nets import examples, measured, small_net, sound_net, usual_net
 
 from bcdl.codec.file import encode
 from bcdl.export import c
@@ -157,6 +157,38 @@ def test_cmake_builds_a_self_test_that_sees_a_changed_weight(tmp_path):
     first = re.compile(r"(stream\[\d+\] FLASH = \{\s+)(\d+)")
     source.write_text(first.sub(lambda m: f"{m[1]}{int(m[2]) ^ 7}", source.read_text()))
     run(tmp_path, "sh", "-c", "cmake --build build --clean-first && ! build/app")
+
+
+@needs("cmake", "make", "g++")
+def test_cmake_serves_a_project_in_cxx_alone_and_needs_no_self_test(tmp_path):
+    for name in ("model", "other"):
+        Firmware(usual_net(0)).write(tmp_path / "net", name, name)
+    (tmp_path / "net" / "other_self_test.c").unlink()
+    (tmp_path / "net" / "mine.h").write_text("void mine(void);\n")
+    call = "other_predict_int_with(input, outputs, scratch);"
+    main = f'{SELF_TEST}#include "other.h"\nint main() {{ {call} return FAILS; }}\n'
+    (tmp_path / "main.cpp").write_text(main)
+    (tmp_path / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.13)\nproject(app CXX)\nadd_subdirectory(net)\n"
+        "add_executable(app main.cpp)\ntarget_link_libraries(app PRIVATE bcdl::model bcdl::other)\n"
+    )
+    assert "Built target app" in run(tmp_path, "sh", "-c", "cmake -B b && make -C b && b/app")
+
+
+@needs("avr-gcc")
+@pytest.mark.parametrize(
+    ("widths", "integer", "fits"),
+    [([250], False, True), ([280], True, False), ([128] * 5, False, False)],
+    ids=["fits", "one large array", "many that together lie past 64 kB"],
+)
+def test_what_an_avr_cannot_address_does_not_compile(widths, integer, fits, tmp_path):
+    b, x = Builder(Signature((128,))), 0
+    for width in widths:
+        x = b.dense(x, width, largest=127, density=1)
+    Firmware(measured(b.program())).write(tmp_path) if integer else c.write(b.program(), tmp_path)
+    line = ["avr-gcc", "-mmcu=atmega2560", "-std=c99", "-fsyntax-only", "model.c"]
+    done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode == 0, "Too large for an AVR" in done.stderr) == (fits, not fits)
 
 
 @needs("g++")

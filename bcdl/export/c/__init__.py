@@ -23,7 +23,7 @@ _POINTER_BYTES = 4  # on a 32-bit microcontroller
 def write(program: Program, folder: Path, prefix: str = "model", name: str = "model") -> Footprint:
     """Writes `name`.c and `name`.h. Every public name in them starts with `prefix`."""
     require_graph(program)
-    check_names(prefix, name)
+    check_names(prefix, name, folder)
     stages, buffers, arena = schedule(program)
     arrays = {step.output.number: tables(step) for stage in stages for step in stage}
     environment = templates()
@@ -48,6 +48,7 @@ def write(program: Program, folder: Path, prefix: str = "model", name: str = "mo
             stages=stages,
             tables=arrays,
             arena=arena,
+            constants=[0, *(x.nbytes for each in arrays.values() for x in each.values())],
         )
         for suffix in "ch"
     }

@@ -19,6 +19,8 @@ def guide(program: Program, outputs: str = "logits", as_logits: bool = False) ->
     """Paragraphs for comments, each a list of lines. `outputs` names their array."""
     paragraphs = []
     unused = unused_inputs(program)
+    if named := list(zip(port_names(program)[0], program.keywords, strict=False)):
+        paragraphs.append([f"{port} is the model's argument {quoted(key)}." for port, key in named])
     if rate := program.signature.rate:
         paragraphs.append([f"Sound: one channel, {rate} samples a second, from -32768 to 32767."])
     if features := program.signature.feature_names:

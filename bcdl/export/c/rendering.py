@@ -2,11 +2,12 @@
 
 import re
 from math import prod
+from pathlib import Path
 
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
 from bcdl import __version__
-from bcdl.errors import require
+from bcdl.errors import printable, require
 from bcdl.export.c import literals
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
@@ -14,13 +15,21 @@ _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
 _SYSTEM_HEADERS = ("stdint", "stddef", "stdio", "stdlib", "string", "math", "inttypes", "features")
 
 
-def check_names(prefix: str, name: str) -> None:
+def check_names(prefix: str, name: str, folder: Path) -> None:
     remedy = "Use an ASCII letter, then letters, digits or underscores, as in digit_net."
     require(_NAME.fullmatch(prefix), f"The prefix {prefix!r} cannot start a C name. {remedy}")
     require(_NAME.fullmatch(name), f"The name {name!r} cannot name C files. {remedy}")
     require(
         name.lower() not in _SYSTEM_HEADERS, f"{name}.h is the C library's. Choose another name."
     )
+    # Of two static libraries with the same symbols, a linker takes the first and says nothing.
+    taken = f"#define {prefix.upper()}_INPUT_SIZE ".encode()
+    for header in folder.glob("*.h"):
+        require(
+            header.stem == name or not header.is_file() or taken not in header.read_bytes(),
+            f"{printable(header.name)} in that folder has the prefix {prefix} already, so their "
+            f"names would clash. Give this model a prefix of its own, such as prefix={name}_net.",
+        )
 
 
 def templates(package: str = "bcdl.export.c", folder: str = ".") -> Environment:

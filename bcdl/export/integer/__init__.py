@@ -65,10 +65,11 @@ class Firmware:
         self, folder: str | PathLike[str], prefix: str = "model", name: str = "model"
     ) -> Footprint:
         """Every public name in C starts with `prefix`, and each source file's with `name`."""
-        check_names(prefix, name)
+        check_names(prefix, name, Path(folder))
         twin, layout, trial = self.twin, self.layout, _Trial()
         environment = templates(__name__, "templates")
         environment.filters["cell"] = lambda kind: "uint8_t" if kind == BYTE else "short_t"
+        expected = twin.predict_int(trial.inputs(twin.input)).ravel()
         values = {
             **vars(layout),
             "prefix": prefix,
@@ -81,7 +82,8 @@ class Firmware:
             "guide": guide(twin.program, "outputs", as_logits=twin.left_off),
             "fixed_point": _fixed_point(twin.gains, twin.offsets),
             "trial": trial,
-            "expected": twin.predict_int(trial.inputs(twin.input)).ravel(),
+            "expected": expected,
+            "constants": sizes.arrays(layout),
         }
         shared = {path: path for path in SHARED_FILES if not Path(folder, path).exists()}
         sources = {

@@ -89,12 +89,17 @@ def _total(sizes: dict[str, int], pieces: Counter[str]) -> int:
 
 
 def tables(layout: Layout) -> int:
+    return sum(arrays(layout))
+
+
+def arrays(layout: Layout) -> list[int]:
+    """The bytes of each table."""
     table, steps = layout.table, [call.step for call in layout.calls]
     fields = sum(kind.itemsize for kind in table.types.values())
     row = (-(-fields // _POINTER) + 1 + bool(layout.pools)) * _POINTER
-    lookups = sum(step.table.nbytes for step in steps if isinstance(step, Lookup))
-    sound = sum(s.cosines.nbytes + 2 * len(s.op.edges) for s in steps if isinstance(s, Spectrum))
-    return layout.stream.nbytes + row * len(table.rows) + lookups + sound
+    lookups = [step.table.nbytes for step in steps if isinstance(step, Lookup)]
+    sound = [s.cosines.nbytes + 2 * len(s.op.edges) for s in steps if isinstance(s, Spectrum)]
+    return [layout.stream.nbytes, row * len(table.rows), *lookups, *sound]
 
 
 def code_pieces(layout: Layout) -> Counter[str]:
