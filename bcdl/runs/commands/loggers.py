@@ -58,6 +58,6 @@ def _mlflow(config: Config, folder: Path) -> Iterator[Log]:
             yield mlflow.log_metrics
     except (MlflowException, ImportError) as error:  # its client alone has no local store
         raise BcdlError(
-            f"MLflow cannot log to {mlflow.get_tracking_uri()}. Set MLFLOW_TRACKING_URI to a "
+            "MLflow has nowhere to log. Set MLFLOW_TRACKING_URI to a "
             f"running server, or leave mlflow=true out. It says: {str(error).strip()}"
         ) from error
