@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from bcdl.capture.calls import as_array, tensors_in
 from bcdl.graph import interpreter
-from bcdl.graph.program import PIXEL_SCALE, PIXEL_SHIFT, Program
+from bcdl.graph.program import Program
 from bcdl.graph.weights import Array
 
 PROBES = 4  # examples, of which half are the user's own
@@ -96,7 +96,8 @@ def first_to_differ(
 def _as_stored(program: Program, probes: list[Tensor], layout: bool = True) -> list[Array]:
     x, *others = map(as_array, probes)
     if program.signature.pixels:
-        x = (x - PIXEL_SHIFT) / PIXEL_SCALE
+        scale, shift = np.array(program.signature.scaling, np.float32).T[..., None]
+        x = (x.reshape(len(x), len(scale), -1) - shift) / scale
     if layout and program.signature.layout == "channels_last":
         x = np.moveaxis(x.reshape(len(x), *program.signature.net_shape), 1, -1)
     return [x.reshape(len(x), -1), *others]

@@ -13,7 +13,7 @@ from bcdl.capture.traced import Tape, Traced
 from bcdl.errors import BcdlError, require
 from bcdl.graph import ops
 from bcdl.graph.ops import Shape, canonical
-from bcdl.graph.program import PIXEL_SCALE, PIXEL_SHIFT, Node, Program, Signature
+from bcdl.graph.program import Node, Program, Signature
 
 
 class Walk:
@@ -62,7 +62,7 @@ class Walk:
         values = [0, *(self.tape.emit(ops.Input(shape)) for shape in shapes[1:])]
         if self.signature.pixels:
             values[0] = self.tape.emit(
-                ops.Affine(*np.array([[PIXEL_SCALE], [PIXEL_SHIFT]], np.float32)), 0
+                ops.Affine(*np.array(self.signature.scaling, np.float32).T.copy()), 0
             )
         return list(map(self.tape.traced, values, shapes))
 

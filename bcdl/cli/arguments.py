@@ -12,7 +12,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from bcdl.errors import BcdlError, require
 from bcdl.runs.config.checks import unknown_key
 from bcdl.runs.config.request import Line, key_of
-from bcdl.runs.config.schema import JOBS, KEYS, PATHS, Config, flatten
+from bcdl.runs.config.schema import JOBS, KEYS, PATHS, Config, Pixels, flatten
 
 _CAN_BE_UNSET = ("init", "teacher.run")  # an experiment may have set these
 
@@ -49,7 +49,9 @@ def check_key(command: str, key: str) -> None:
         return
     owners = [f"bcdl {name}" for name, keys in KEYS.items() if top in keys]
     require(not owners, f"{key} is a key of {' and '.join(owners)}, not of bcdl {command}.")
-    nested = flatten({k: v for k, v in asdict(Config()).items() if k in KEYS[command]})
+    nested = flatten(
+        {k: v for k, v in asdict(Config(pixels=Pixels())).items() if k in KEYS[command]}
+    )
     raise unknown_key(key, dict.fromkeys([*KEYS[command], *nested]))
 
 

@@ -39,6 +39,8 @@ def of(command: str) -> str:
     for key in KEYS[command]:
         if command == "papers" and key in ("net", "data", "train"):
             text = f"{key}.KEY=VALUE, in place of each recipe's own"
+        elif key == "pixels":
+            text = "pixels.scale=255  pixels.mean=0  pixels.std=1, if any is given; else -1..1"
         elif key in GROUPS:
             options = sorted(path.stem for path in (CONF / key).glob("*.yaml"))
             text = f"{key}={' | '.join(options) or 'NAME'}"

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from bcdl.errors import require
-from bcdl.graph.program import PIXEL_SCALE, PIXEL_SHIFT, Signature
+from bcdl.graph.program import Signature
 
 _SPLIT_SEED = 0  # not the job's seed: every job must hold out the same examples
 _DEVICE_BYTES = 1 << 31  # larger inputs stay where they are, and move a batch at a time
@@ -131,7 +131,9 @@ class Examples(Source):
         return replace(self, signature=Signature(self.signature.shape))
 
     def stored(self, inputs: Tensor) -> Tensor:
-        x = (inputs - PIXEL_SHIFT) / PIXEL_SCALE if self.signature.pixels else inputs
+        x = inputs
+        if self.signature.pixels:
+            x = torch.cat([(part - shift) / scale for part, (scale, shift) in self._scaled(x)], 1)
         x = x.movedim(1, -1) if self.signature.layout == "channels_last" else x
         return x.reshape(len(x), *self.signature.shape)
 
@@ -144,12 +146,16 @@ class Examples(Source):
         rows = self.rows[positions]
         x = self.inputs.index_select(0, rows.to(self.inputs.device)).to(self.device)
         x = x.long() if self.integers else x.float()
-        if self.signature.pixels:
-            x = x.mul_(PIXEL_SCALE).add_(PIXEL_SHIFT)
         if self.signature.layout == "grey":
             x = x.unsqueeze(1)
         elif self.signature.layout == "channels_last":
             x = x.movedim(-1, 1).contiguous()  # a user's net may call `view`
+        for part, (scale, shift) in self._scaled(x) if self.signature.pixels else ():
+            part.mul_(scale).add_(shift)
         if self.channels_last:
             x = x.to(memory_format=torch.channels_last)
         return x, None if self.targets is None else self.targets.index_select(0, rows)
+
+    def _scaled(self, x: Tensor) -> Iterator[tuple[Tensor, tuple[float, float]]]:
+        """The channels of a batch of pixels, with their scale and shift."""
+        return zip(x.chunk(len(self.signature.scaling), 1), self.signature.scaling, strict=True)

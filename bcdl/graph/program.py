@@ -1,7 +1,7 @@
 """A model as an ordered list of ops. The file, the interpreter and every export read this."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
 from typing import Literal, NamedTuple, TypeVar
@@ -17,7 +17,7 @@ from bcdl.tasks.task import Task
 Layout = Literal["plain", "grey", "channels_last"]
 Value = TypeVar("Value")
 
-# Pixels reach a net as x * PIXEL_SCALE + PIXEL_SHIFT, which maps 0..255 to -1..1.
+# By default pixels reach a net as x * PIXEL_SCALE + PIXEL_SHIFT, which maps 0..255 to -1..1.
 PIXEL_SCALE, PIXEL_SHIFT = 2 / 255, -1.0
 
 
@@ -53,6 +53,11 @@ class Signature:
     columns: tuple[Column, ...] = ()  # of a table, in the order of the inputs
     usual: Usual | None = None
     rate: int = 0  # samples a second, if the values are the 16-bit samples of a sound
+    # The scale and shift with which pixels reach a net: one pair, or one for each channel. A file
+    # holds them in its nodes.
+    scaling: tuple[tuple[float, float], ...] = field(
+        default=((PIXEL_SCALE, PIXEL_SHIFT),), compare=False
+    )
 
     @property
     def feature_names(self) -> tuple[str, ...]:

@@ -19,6 +19,7 @@ from bcdl.tasks.scores import Metrics
 
 CHOICES = ("model", "net", "data", "experiment")
 _TRAINING = ("model", "net", "data", "train", "init")
+_OPTIONAL = (*OPTIONAL_GROUPS, "pixels")
 _EVALUATION = ("samples", "file", "unfamiliar")
 # These say where and how a job ran, not what it did.
 _INCIDENTAL = (
@@ -69,9 +70,9 @@ class Result:
         first = self.stages[0].config
         keys = {key: first[key] for key in _TRAINING if key in first}
         augment = first.get("augment") or {}
-        keys |= {key: first[key] for key in OPTIONAL_GROUPS if first.get(key)}
+        keys |= {key: first[key] for key in _OPTIONAL if first.get(key)}
         if self.compress:
-            others = (*_TRAINING, *OPTIONAL_GROUPS, *_EVALUATION, *_INCIDENTAL)
+            others = (*_TRAINING, *_OPTIONAL, *_EVALUATION, *_INCIDENTAL)
             if (own := self.compress.config.get("augment") or {}) != augment:
                 keys["compress.augment"] = own or "none"
             keys |= {key: v for key, v in self.compress.config.items() if key not in others}

@@ -109,14 +109,12 @@ def test_the_printed_command_continues_to_the_same_bytes(whole, data):
     assert "already finished" in succeed(*words)
 
 
-def test_changed_data_is_said(monkeypatch):
+def test_a_job_does_not_resume_on_changed_data(monkeypatch):
     keys = tiny(save_data("data.npz"))
-    succeed("train", *keys, "out=done")
     with monkeypatch.context() as patch:
         stop_after_one_epoch(patch, signal.SIGINT)
         call("train", *keys, "out=stopped")
     save_data("data.npz", seed=1)
-    assert "data has changed" in succeed("eval", "run=done")
     assert "data has changed" in refuse("train", "resume=stopped")
 
 
@@ -288,20 +286,6 @@ def test_a_teacher_of_other_data_is_refused_before_training(trained):
     keys = (*tiny(save_data(Path("other.npz"), side=7)), f"teacher.run={trained}")
     assert "Give a teacher" in refuse("run", *keys, "out=job")
     assert not Path("job/checkpoint.pt").exists()
-
-
-def test_other_splits_than_in_training_are_said(whole, trained, data):
-    leak = "data.val_size=0.1, and this job has data.val_size=0.5. The held-out examples may have"
-    own = (*tiny(data), "train.epochs=0")
-    for words in (
-        ("eval", f"run={trained}"),
-        ("eval", f"file={whole / 'model.bcdl'}", "data=npz", f"data.path={data}"),
-        ("train", *own, f"init={trained}"),
-        ("compress", f"run={whole}", f"teacher.run={trained}", "tune.epochs=0", "bits=8"),
-    ):
-        assert succeed(*words, "data.val_size=0.5").count(leak) == 1 + (words[0] == "compress")
-    assert "another sample" in succeed("eval", f"run={trained}", "data.limit=5")
-    assert "Note" not in succeed("eval", f"run={trained}", f"data.path={shutil.copy(data, '.')}")
 
 
 @pytest.mark.parametrize(

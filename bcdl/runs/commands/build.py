@@ -20,6 +20,7 @@ from bcdl.nets.shapes import UNKNOWN_OUTPUTS, takes_integers
 from bcdl.nets.standardised import Standardised, standardised
 from bcdl.nets.weights import load_weights
 from bcdl.runs.commands.datasets import EXACT_INTEGERS, Interface, example_of
+from bcdl.runs.commands.pixels import USUAL, as_typed, confirm_usual_scaling, scaled
 from bcdl.runs.config.checks import checked, parameters, target_of
 from bcdl.runs.config.configs import note_edits, read_config
 from bcdl.runs.config.memory import enough_memory, smaller_net
@@ -44,6 +45,9 @@ def build_model(
     with enough_memory(smaller_net(config.net, f"{prefix}net")):
         net, std = _net(config.net, dataset, f"{prefix}net")
         source = _initialise(net, Path(config.init), dataset) if config.init else None
+        stated = config.pixels or config.data.get("standardise") or config.version < 3
+        if config.init and source is None and dataset.signature.pixels and not stated:
+            confirm_usual_scaling(net, dataset)
         if converted:
             example = example_of(dataset).cpu()
             if dataset.front_end:
@@ -70,12 +74,13 @@ def trained_model(run: Path, dataset: Dataset) -> nn.Module:
         f"{shown(run)} was trained on {'uint8 pixels' if trained.pixels else 'floats'}, "
         "and this data is not scaled alike. Give data of the same type, or set data.pixels.",
     )
-    if trained.data_hash != dataset.fingerprint:
-        print(
-            f"Note: the data has changed since {shown(run)} was trained. Errors are measured on "
-            "the data as it is now, whose held-out examples may have been trained on."
-        )
     config = read_config(run / "config.yaml")
+    require(
+        not trained.pixels
+        or scaled(dataset, config.pixels or USUAL).signature.scaling == dataset.signature.scaling,
+        f"{shown(run)} was trained with {as_typed(config.pixels)}, and this job scales pixels "
+        "otherwise. Give it those keys.",
+    )
     config.init = None
     if (run / "job.json").exists():
         hashes = JobRecord.read(run / "job.json").source_hashes

@@ -21,10 +21,12 @@ from bcdl.errors import BcdlError, printable, require, suggest
 from bcdl.graph.program import Signature
 from bcdl.nets import custom
 from bcdl.nets.shapes import takes_integers
+from bcdl.runs.commands.held_out import kept_apart, read_splits, seen_by, write_splits
+from bcdl.runs.commands.pixels import scaled
 from bcdl.runs.config.checks import built, checked, parameters, target_of
 from bcdl.runs.config.memory import enough_memory
 from bcdl.runs.config.schema import CONF, Config, Group
-from bcdl.runs.store.held_out import changed_splits
+from bcdl.runs.store.folders import SPLITS
 from bcdl.runs.store.job import Job
 from bcdl.runs.store.records import TrainRecord
 from bcdl.tasks import Kind
@@ -56,7 +58,7 @@ def load_dataset(config: Config) -> Dataset:
         f"task={config.task} does not fit this data, which is for {dataset.task.kind} with "
         f"{dataset.outputs} outputs. Leave task out.",
     )
-    return dataset
+    return scaled(dataset, config.pixels)
 
 
 def job_dataset(job: Job, needs_labels: bool = True) -> Dataset:
@@ -77,9 +79,10 @@ def job_dataset(job: Job, needs_labels: bool = True) -> Dataset:
         "The data has changed since this job began, so it cannot go on. "
         "Put the old data back, or start a new job.",
     )
+    dataset = _held_apart(job, dataset)
     job.record.data_hash = dataset.fingerprint
     job.save()
-    for note in (*dataset.notes, *changed_splits(job.config, dataset.fingerprint)):
+    for note in dataset.notes:
         print(f"Note: {printable(note)}")
     return dataset.to(torch.device(job.record.device or "cpu"))
 
@@ -116,6 +119,17 @@ def unfamiliar_examples(config: Config, dataset: Dataset) -> Examples | None:
     )
     require(ours == theirs, f"The unfamiliar data holds {theirs}, but the model takes {ours}.")
     return replace(other.test, integers=dataset.test.integers).to(dataset.test.device)
+
+
+def _held_apart(job: Job, dataset: Dataset) -> Dataset:
+    config, own, makes_model = job.config, job.file(SPLITS), job.record.command != "eval"
+    if makes_model and job.record.data_hash:  # it resumes, with the splits that it began with
+        return kept_apart(dataset, read_splits(own) if own.exists() else {}, config)
+    seen = seen_by([config.run, config.init, config.teacher.run], config, dataset, load_dataset)
+    dataset = kept_apart(dataset, seen, config)
+    if makes_model:
+        write_splits(own, dataset, seen)
+    return dataset
 
 
 def _as_the_net_takes(dataset: Dataset, config: Config) -> Dataset:

@@ -10,7 +10,8 @@ from bcdl.data.dataset import Dataset
 from bcdl.errors import require
 from bcdl.model import CompressedModel
 from bcdl.runs.commands.build import seed_everything, trained_model
-from bcdl.runs.commands.datasets import Interface, job_dataset, unfamiliar_examples
+from bcdl.runs.commands.datasets import Interface, job_dataset, load_dataset, unfamiliar_examples
+from bcdl.runs.commands.held_out import kept_apart, seen_by
 from bcdl.runs.config.schema import Config
 from bcdl.runs.store.files import open_model
 from bcdl.runs.store.job import Job
@@ -20,6 +21,8 @@ from bcdl.runs.terminal import percent, print_parts, print_table, shown
 from bcdl.tasks.novelty import Novelty
 from bcdl.tasks.task import Task
 from bcdl.training.metrics import Predictor
+
+_SCALED = 6  # standardised values, and those from 0 to 1, stay below this
 
 
 def main(job: Job) -> float:
@@ -46,6 +49,7 @@ def data_for_file(
     )
     config.task = config.task or (compressed.task.kind if compressed.task else None)
     dataset = load()
+    dataset = kept_apart(dataset, seen_by([config.file], config, dataset, load_dataset), config)
     ends_in_chances = program.ends_in_softmax or program.ends_in_sigmoid
     task = compressed.task or Task(dataset.task.kind, probabilities=ends_in_chances)
     names = task.named(prod(program.output_shape))
@@ -66,9 +70,17 @@ def data_for_file(
         f"{name} takes examples stored as {signature.shape}, but the data stores them as "
         f"{dataset.signature.shape}. Give data with its axes in that order.",
     )
-    if signature.pixels != dataset.signature.pixels:
-        scaled = "the file" if signature.pixels else "the data"
-        print(f"Note: only {scaled} is marked as pixels from 0 to 255. Values go in as stored.")
+    usual = signature.usual
+    require(
+        not signature.pixels or dataset.test.inputs.max() > 1,
+        f"{name} takes pixels from 0 to 255, and no value of this data is above 1. "
+        "Give the pixels unscaled.",
+    )
+    require(
+        signature.pixels or not dataset.signature.pixels or not usual or usual.high > _SCALED,
+        f"{name} takes values that are scaled already, and this data holds pixels from 0 to 255. "
+        "Save them as float32, scaled as the model takes them.",
+    )
     return dataset, task
 
 

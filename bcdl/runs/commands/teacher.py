@@ -13,6 +13,7 @@ from bcdl.runs.commands.datasets import Interface
 from bcdl.runs.commands.train import fit_into
 from bcdl.runs.config.configs import as_yaml
 from bcdl.runs.config.schema import Config
+from bcdl.runs.store.folders import SPLITS
 from bcdl.runs.store.job import Job
 from bcdl.runs.store.records import TrainRecord
 from bcdl.runs.store.trained import trained_run
@@ -57,8 +58,10 @@ def _own_config(config: Config) -> Config:
 def _train(job: Job, dataset: Dataset) -> Path:
     folder, config = job.folder / "teacher", _own_config(job.config)
     folder.mkdir(exist_ok=True)
-    keys = ("model", "net", "data", "augment", "task", "train", "seed", "version")
+    keys = ("model", "net", "data", "pixels", "augment", "task", "train", "seed", "version")
     write_atomically(folder / "config.yaml", as_yaml(config, keys))
+    if job.file(SPLITS).exists():
+        write_atomically(folder / SPLITS, job.file(SPLITS).read_bytes())
     print(f"\nTraining the teacher in {shown(folder)}")
     fit_into(folder, build_model(config, dataset, "teacher."), config, dataset)
     return folder

@@ -1,6 +1,7 @@
 """The keys of every command, with their types and defaults."""
 
 from dataclasses import dataclass, field, fields
+from math import inf, isfinite
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,7 +14,7 @@ _PACKAGE = Path(__file__).resolve().parents[2]
 # A wheel carries conf/ inside the package, and a checkout has it alongside.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
-VERSION = 2  # of the files in a job's folder
+VERSION = 3  # of the files in a job's folder
 
 Group = dict[str, Any]  # a `_target_`, and the options that its signature allows
 
@@ -33,12 +34,30 @@ class Teacher:
 
 
 @dataclass
+class Pixels:
+    """A net gets (pixel / scale - mean) / std, as from torchvision's ToTensor and Normalize."""
+
+    scale: float = 255.0
+    mean: float | list[float] = 0.0  # or one for each channel
+    std: float | list[float] = 1.0
+
+    def __post_init__(self) -> None:
+        means, stds = (v if isinstance(v, list) else [v] for v in (self.mean, self.std))
+        require(all(map(isfinite, means)), "pixels.mean must be finite.")
+        require(
+            all(0 < value < inf for value in (self.scale, *stds)),
+            "pixels.scale and pixels.std must be above 0.",
+        )
+
+
+@dataclass
 class Config(Settings):
     """One schema for all commands, so that one experiment serves train, compress and run."""
 
     model: Group = field(default_factory=dict)
     net: Group = field(default_factory=dict)
     data: Group = field(default_factory=dict)
+    pixels: Pixels | None = None  # -1..1, if unset
     augment: Group = field(default_factory=dict)  # empty for none
     optimizer: Group = field(default_factory=dict)  # empty for Adam
     schedule: Group = field(default_factory=dict)  # empty for linear
@@ -95,13 +114,13 @@ _OUT = ("out", "overwrite")
 _JOB = ("experiment", "seed", "device", "threads", "resume", *_OUT)
 OPTIONAL_GROUPS = ("augment", "optimizer", "schedule")  # the default choice of each is empty
 LOGGERS = ("tensorboard", "mlflow")
-_TRAIN = ("model", "net", "data", *OPTIONAL_GROUPS, "task", "train", "init", *LOGGERS)
+_TRAIN = ("model", "net", "data", "pixels", *OPTIONAL_GROUPS, "task", "train", "init", *LOGGERS)
 _COMPRESS = (*(key.name for key in fields(Settings)), "metric", "teacher")
 
 # What each command takes on its command line.
 KEYS = {
     "train": (*_TRAIN, *_JOB),
-    "compress": ("run", "init", "net", *_COMPRESS, "data", "augment", "task", *_JOB),
+    "compress": ("run", "init", "net", *_COMPRESS, "data", "pixels", "augment", "task", *_JOB),
     "eval": ("run", "file", "samples", "unfamiliar", "data", "task", *_JOB),
     "run": (*_TRAIN, "samples", "unfamiliar", *_COMPRESS, *_JOB),
     "predict": ("file", "input", "decimal"),

@@ -15,7 +15,14 @@ from bcdl.runs.config.configs import as_yaml, read_config
 from bcdl.runs.config.request import Request, key_of
 from bcdl.runs.config.schema import GROUPS, JOBS, KEYS, Config, Group
 from bcdl.runs.store.files import open_model
-from bcdl.runs.store.folders import RESULTS, existing, refuse_to_delete_input, refuse_to_overwrite
+from bcdl.runs.store.folders import (
+    OWN_FILES,
+    RESULTS,
+    SPLITS,
+    existing,
+    refuse_to_delete_input,
+    refuse_to_overwrite,
+)
 from bcdl.runs.store.origins import data_name, with_data_of_file
 from bcdl.runs.store.records import JobRecord, now
 from bcdl.runs.store.replacing import drafts, files_in, final_place, new_draft, publish
@@ -64,7 +71,7 @@ class Job:
             refuse_to_overwrite(earlier, config.overwrite, job._other_remedy())
             refuse_to_delete_input(earlier, config)
             job.folder, job.replacing = new_draft(folder, line.command), True
-        write_atomically(job._file("config.yaml"), job._config_text())
+        write_atomically(job.file("config.yaml"), job._config_text())
         job.save()
         return job
 
@@ -115,7 +122,7 @@ class Job:
         return command_line(self.record.command, resume=self.home)
 
     def save(self) -> None:
-        self.record.write(self._file("job.json"))
+        self.record.write(self.file("job.json"))
 
     def publish(self) -> None:
         """Lets a finished job take the place of what it was to overwrite."""
@@ -127,31 +134,31 @@ class Job:
 
     def withdraw(self) -> None:
         """Leaves no trace of a job that never produced anything."""
-        for name in ("job.json", "config.yaml"):
-            self._file(name).unlink(missing_ok=True)
+        for name in OWN_FILES:
+            self.file(name).unlink(missing_ok=True)
         if self.replacing:
             shutil.rmtree(self.folder)
 
-    def _file(self, name: str) -> Path:
+    def file(self, name: str) -> Path:
         return self.folder / f"{self.prefix}{name}"
 
     def _config_text(self) -> str:
-        described = ("model", "net", "train") if self.record.run else ()
+        described = ("model", "net", "train", "pixels") if self.record.run else ()
         keys = ("version", *described, *KEYS[self.record.command])
         return as_yaml(self.config, [key for key in keys if key not in _PLACEMENT])
 
     def _in_the_way(self, folder: Path) -> list[Path]:
         """The files in `folder` that this job's would replace or outdate."""
         command = self.record.command
-        paths = existing(folder, (f"{self.prefix}job.json", *RESULTS[command]))
+        paths = existing(
+            folder, (f"{self.prefix}job.json", f"{self.prefix}{SPLITS}", *RESULTS[command])
+        )
         stored = folder / f"{self.prefix}config.yaml"
         if stored.exists() and stored.read_bytes() != self._config_text().encode():
             paths.append(stored)
         paths += files_in(drafts(folder, command))
         if paths and command not in _GUESTS:  # all else here describes the checkpoint that goes
-            records = [
-                f"{guest}.{name}" for guest in _GUESTS for name in ("job.json", "config.yaml")
-            ]
+            records = [f"{guest}.{name}" for guest in _GUESTS for name in OWN_FILES]
             paths += existing(folder, (*records, *RESULTS["run"]))
             paths += files_in(draft for job in JOBS for draft in drafts(folder, job))
         return list(dict.fromkeys(paths))
@@ -209,6 +216,7 @@ def _with_run(request: Request, record: JobRecord, folder: Path) -> Config:
         net=stored.net,
         train=stored.train,
         init=None,
+        pixels=config.pixels or stored.pixels,
         task=config.task if ["task"] in typed else stored.task,
         version=stored.version,
         data=inherited("data", stored.data, config.data),
@@ -220,8 +228,12 @@ def _with_run(request: Request, record: JobRecord, folder: Path) -> Config:
 def _with_scaling_of_init(config: Config) -> Config:
     """Trained weights have learned their inputs' scaling. The config says so from the start, as
     it must rebuild the net without them."""
-    if not config.init or config.data.get("standardise", False) is not None:
+    if not config.init:
         return config
     source = Path(config.init, "config.yaml")
-    standardise = read_config(source).data.get("standardise", False) if source.is_file() else False
+    stored = read_config(source) if source.is_file() else Config()
+    config = replace(config, pixels=config.pixels or stored.pixels)
+    if config.data.get("standardise", False) is not None:
+        return config
+    standardise = stored.data.get("standardise", False)
     return replace(config, data=config.data | {"standardise": standardise})

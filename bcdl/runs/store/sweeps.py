@@ -5,13 +5,19 @@ from pathlib import Path
 
 from bcdl.runs.config.request import Line
 from bcdl.runs.config.schema import JOBS, Config
-from bcdl.runs.store.folders import RESULTS, existing, refuse_to_delete_input, refuse_to_overwrite
+from bcdl.runs.store.folders import (
+    OWN_FILES,
+    RESULTS,
+    existing,
+    refuse_to_delete_input,
+    refuse_to_overwrite,
+)
 from bcdl.runs.store.records import CompressRecord, EvalRecord, JobRecord, TrainRecord, now
 from bcdl.runs.store.replacing import claimed, drafts, files_in, is_draft, publish
 from bcdl.runs.terminal import command_line, percent, print_table, printable_lines
 
-_OWN_FILES = ("sweep.json", "multirun.yaml")
-_JOB_FILES = ("*job.json", "*config.yaml", "log.txt")
+_SWEEP_FILES = ("sweep.json", "multirun.yaml")
+_JOB_FILES = (*(f"*{name}" for name in OWN_FILES), "log.txt")
 
 
 def last_sweep(folder: Path) -> Path | None:
@@ -44,7 +50,7 @@ def withdraw_if_fruitless(line: Line, folder: Path) -> None:
     failed = all(record.status == "failed" for record in _records(folder).values())
     if not failed or _files(folder, (".submitit/*",), RESULTS[line.command]):
         return
-    for path in _files(folder, _OWN_FILES, _JOB_FILES):
+    for path in _files(folder, _SWEEP_FILES, _JOB_FILES):
         path.unlink()
     for empty in (*_job_folders(folder), folder / ".submitit", *[folder] * is_draft(folder)):
         with suppress(OSError):
@@ -91,7 +97,7 @@ def _results(folder: Path) -> list[Path]:
     """What another sweep in `folder` would replace."""
     unfinished = drafts(folder, "sweep")
     unfinished += [d for job in _job_folders(folder) for name in JOBS for d in drafts(job, name)]
-    return _files(folder, _OWN_FILES, (*_JOB_FILES, *RESULTS["run"])) + files_in(unfinished)
+    return _files(folder, _SWEEP_FILES, (*_JOB_FILES, *RESULTS["run"])) + files_in(unfinished)
 
 
 def refuse_live_jobs(folder: Path) -> None:
