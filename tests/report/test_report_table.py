@@ -116,7 +116,7 @@ def test_jobs_without_results_are_listed_and_teachers_are_no_jobs(tmp_path):
     job(tmp_path / "2", "train", status="running")
     (run(tmp_path / "3") / "job.json").write_text("{")
     (run(tmp_path / "4") / "compress.json").unlink()
-    write_json(run(tmp_path / "5") / "train.json", version=3)
+    write_json(run(tmp_path / "5") / "train.json", version=4)
     (run(tmp_path / "6") / "config.yaml").write_text("!!python/object/apply:os.getcwd []")
     good, *rest = lines(tmp_path)
     assert good["folder"] == "./good"

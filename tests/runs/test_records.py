@@ -28,7 +28,7 @@ def without_additions(now, then):
 def test_version_1_is_read_whole(name, tmp_path):
     FILES[name].read(RUN / f"{name}.json").write(tmp_path / "again.json")
     then, now = read(RUN / f"{name}.json"), read(tmp_path / "again.json")
-    assert (then.pop("version"), now["version"]) == (1, 2)
+    assert (then.pop("version"), now["version"]) == (1, 3)
     assert json.dumps(without_additions(now, then)) == json.dumps(then)
 
 
@@ -55,7 +55,7 @@ def test_a_file_name_that_is_not_unicode_survives(tmp_path):
         ("[]", "damaged"),
         ('{"version": "2"}', "damaged"),
         ('{"version": 2, "command": "run", "seed": "x"}', "damaged .seed"),
-        ('{"version": 3}', "Upgrade"),
+        ('{"version": 4}', "Upgrade"),
     ],
 )
 def test_a_bad_record_is_named(content, message, tmp_path):
