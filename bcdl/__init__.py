@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from bcdl.api import compress
     from bcdl.compression.settings import Tuning
-    from bcdl.errors import BcdlError, FormatError
+    from bcdl.errors import BcdlError, FormatError, WorseError
     from bcdl.methods.base import NoisyLayer, Posterior
     from bcdl.methods.consistency import check_method
     from bcdl.methods.convert import constrain, convert, freeze, kl
@@ -24,6 +24,7 @@ __all__ = [
     "Posterior",
     "Task",
     "Tuning",
+    "WorseError",
     "check_method",
     "compress",
     "constrain",
@@ -43,6 +44,7 @@ _HOMES = {
     "Posterior": "methods.base",
     "Task": "tasks.task",
     "Tuning": "compression.settings",
+    "WorseError": "errors",
     "check_method": "methods.consistency",
     "compress": "api",
     "constrain": "methods.convert",

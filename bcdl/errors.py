@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Any
 
 # What moves the cursor, ends a line or reverses the text after it. Joiners are part of words.
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
@@ -14,6 +15,19 @@ class BcdlError(ValueError):
 
 class FormatError(BcdlError):
     """A `.bcdl` file that is damaged, past the format's limits, or from a newer version."""
+
+
+class WorseError(BcdlError):
+    """A file that is much worse than its model, or an export that is much worse than its file.
+    `allow_worse` accepts one.
+
+    Attributes:
+        model: The result all the same, so that no work is lost.
+    """
+
+    def __init__(self, message: str, model: Any = None) -> None:
+        super().__init__(message)
+        self.model = model
 
 
 def require(condition: object, message: str) -> None:

@@ -21,7 +21,6 @@ from bcdl.graph.program import Program
 from bcdl.graph.ranges import with_ranges
 from bcdl.graph.weights import Array
 from bcdl.storage import write_atomically
-from bcdl.tasks.check import Check
 from bcdl.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -39,8 +38,7 @@ class CompressedModel:
 
     def __init__(self, content: bytes) -> None:
         self.content = content
-        self.stored, self.layer_bytes = file.decode(content)
-        self.check: Check | None = None  # against its model; only `compress` knows that
+        self.stored, self.layer_bytes, self.check = file.decode(content)
 
     @property
     def nbytes(self) -> int:

@@ -1,18 +1,19 @@
-"""The `.bcdl` file: magic, version, the coded stream with its blocks, a checksum."""
+"""The `.bcdl` file: magic, version, the coded stream with its blocks, the check, a checksum."""
 
 import zlib
 from typing import Any, NamedTuple
 
-from bcdl.codec import description, table, tensors, version1
+from bcdl.codec import description, table, tensors, verdict, version1
 from bcdl.codec.coder import Coder, Decoder, Encoder
 from bcdl.codec.numbers import Numbers
 from bcdl.codec.state import State
 from bcdl.errors import FormatError, require
 from bcdl.graph import limits
 from bcdl.graph.program import Program
+from bcdl.tasks.check import Check
 
 MAGIC = b"\xbc\xd1"
-VERSION = 2
+VERSION = 3
 
 Model = Program | State  # with its graph, or weights only
 
@@ -35,6 +36,7 @@ class Encoded(NamedTuple):
 class Decoded(NamedTuple):
     model: Model
     layer_bytes: list[int]
+    check: Check | None = None  # files before version 3 hold none
 
 
 def encode(model: Model) -> Encoded:
@@ -47,9 +49,19 @@ def encode(model: Model) -> Encoded:
         table.write(coder, model)
         description.code_program(coder, model)
     layer_bytes = _code_layers(coder, model).layer_bytes
-    body = MAGIC + bytes([VERSION]) + coder.finish()
-    limits.within("bytes", len(body) + 4, limits.MAX_FILE_BYTES)
-    return Encoded(body + zlib.crc32(body).to_bytes(4, "little"), layer_bytes)
+    content = _sealed(MAGIC + bytes([VERSION]) + coder.finish(), Check("unchecked"))
+    limits.within("bytes", len(content), limits.MAX_FILE_BYTES)
+    return Encoded(content, layer_bytes)
+
+
+def with_check(content: bytes, check: Check) -> bytes:
+    """A file of this version, with this check in place of its own. The length stays."""
+    return _sealed(content[: -verdict.LENGTH - 4], check)
+
+
+def _sealed(body: bytes, check: Check) -> bytes:
+    body += verdict.encode(check)
+    return body + zlib.crc32(body).to_bytes(4, "little")
 
 
 def decode(content: bytes) -> Decoded:
@@ -65,7 +77,10 @@ def decode(content: bytes) -> Decoded:
         body, checksum = content[:-4], int.from_bytes(content[-4:], "little")
         require(zlib.crc32(body) == checksum, "its checksum does not match")
         require(version, "its header is invalid")
-        return Decoded(*version1.decode(body[3:])) if version == 1 else _decode(body[3:])
+        if version < 3:
+            return Decoded(*version1.decode(body[3:])) if version == 1 else _decode(body[3:])
+        stream, check = body[3 : -verdict.LENGTH], body[-verdict.LENGTH :]
+        return _decode(stream)._replace(check=verdict.decode(check))
     except ValueError as error:
         raise FormatError(f"It is damaged: {error}. Copy it again from its source.") from error
 

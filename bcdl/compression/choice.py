@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from bcdl.compression.judge import Judge
+from bcdl.compression.judge import Judge, losses_by_part
 from bcdl.compression.limits import Limits, load, spelled
 from bcdl.compression.settings import Settings
 from bcdl.compression.subject import Subject
 from bcdl.errors import BcdlError, require
 from bcdl.model import CompressedModel
-from bcdl.tasks.check import FEWEST_ANSWERS, Check, Worst, losses_by_part
+from bcdl.tasks.check import Check, Worst
+from bcdl.tasks.outputs import FEWEST_ANSWERS
 
 USUAL_POINTS = 0.5  # that a smaller file may be behind the best one, when no budget is given
 USUAL_SLACKS = 2  # and the divergence that it may have, as a multiple of the plain method's

@@ -17,7 +17,6 @@ from bcdl.compression.witnesses import witnesses
 from bcdl.compression.yardstick import Yardstick
 from bcdl.data.examples import Source
 from bcdl.errors import BcdlError, require
-from bcdl.tasks.check import losses_by_part
 from bcdl.tasks.scores import Part, Scores, score
 from bcdl.tasks.task import Task
 
@@ -184,6 +183,19 @@ class Judge:
         else:
             value = yardstick.error_by_own_loss(loss) or scores.error
         return Quality(scores, value, loss, divergence, parts)
+
+
+def losses_by_part(before: dict[str, Part], after: dict[str, Part]) -> dict[str, float]:
+    """The points that each class or output loses, less what chance explains: with few examples
+    of many classes, one of them always looks worse."""
+    losses = {}
+    for name, old in before.items():
+        flips = 1 + np.sqrt(2 * np.log(len(before)) * 0.05 * old.count)
+        if old.kind == "output":
+            losses[name] = after[name].error - old.error
+        elif old.count >= 8:
+            losses[name] = after[name].error - old.error - 100 * flips / old.count
+    return losses
 
 
 def _own_metric(metric: Any, pairs: list[tuple[Tensor, Tensor]]) -> float:

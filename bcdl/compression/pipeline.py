@@ -10,6 +10,7 @@ from torch import nn
 
 from bcdl.capture.calls import Inputs, as_array, judged, map_tensors, tensors_in
 from bcdl.capture.lower import lower
+from bcdl.codec import file
 from bcdl.compression.calibrated import calibrated, calibration_of
 from bcdl.compression.choice import (
     USUAL_POINTS,
@@ -155,7 +156,8 @@ def run(
     ]
     if not is_known and (check.file_error or 0) > _HARMLESS_POINTS:
         notes.append(_NO_TASK)
-    candidates[chosen].file.check = check
+    best = candidates[chosen].file
+    best.content, best.check = file.with_check(best.content, check), check
     parameters = sum(parameter.numel() for parameter in frozen.parameters())
     return Outcome(trained, parameters, pruned, step, candidates, chosen, check, notes)
 

@@ -79,6 +79,7 @@ class Settings:
     max_flash: int | None = None
     max_ram: int | None = None
     max_macs: int | None = None  # multiply-adds with a nonzero weight, for one example
+    allow_worse: bool = False  # accept a result whose verdict is `worse`
 
     @property
     def limits(self) -> dict[str, int]:

@@ -8,8 +8,8 @@ from torch import Tensor
 from bcdl.compression.reference import Reference
 from bcdl.compression.yardstick import Yardstick
 from bcdl.data.examples import Source
-from bcdl.tasks.check import FEWEST_ANSWERS
 from bcdl.tasks.losses import Losses
+from bcdl.tasks.outputs import FEWEST_ANSWERS
 
 _ENOUGH = 200  # answers in all, and of each labelled class
 _ENOUGH_UNLABELLED = 30  # of each class; calibration is for large models, whose every pass counts

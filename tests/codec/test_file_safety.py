@@ -65,7 +65,7 @@ def test_a_newer_version_says_to_upgrade(tmp_path):
     content = bytearray(file.encode(tiny()).content)
     content[2] = file.VERSION + 1
     (tmp_path / "new.bcdl").write_bytes(fuzz.repaired(content))
-    with pytest.raises(bcdl.FormatError, match=r"new\.bcdl.*version 3.*Upgrade"):
+    with pytest.raises(bcdl.FormatError, match=r"new\.bcdl.*version 4.*Upgrade"):
         bcdl.load(tmp_path / "new.bcdl")
 
 
@@ -101,7 +101,7 @@ def forged(write):
     coder = Encoder(file.USUAL_ODDS)
     coder.flag("weights only", False)
     write(coder)
-    return fuzz.repaired(file.MAGIC + bytes([file.VERSION]) + coder.finish() + bytes(4))
+    return fuzz.repaired(file.MAGIC + bytes([file.VERSION]) + coder.finish() + bytes(9))
 
 
 RELU, WIDE = ops.Activation("relu"), 1 << 20

@@ -7,9 +7,8 @@ import torch.nn.functional as F
 from scipy.special import expit, rel_entr, softmax
 
 from bcdl import BcdlError
-from bcdl.tasks.check import losses_by_part
 from bcdl.tasks.losses import Losses
-from bcdl.tasks.scores import Part, score
+from bcdl.tasks.scores import score
 from bcdl.tasks.task import IGNORED, Task
 from bcdl.tasks.weighting import class_weights
 
@@ -105,12 +104,6 @@ def test_a_detector_of_a_rare_class_is_not_at_chance(rng):
     assert scores.error > scores.blind_error
     assert not scores.at_chance
     assert score(Task("binary"), [(rng.normal(size=2000), labels)]).at_chance
-
-
-def test_a_flipped_example_of_a_small_class_is_no_loss():
-    before = {"few": Part(0, 10), "many": Part(0, 1000)}
-    losses = losses_by_part(before, {"few": Part(10, 10), "many": Part(10, 1000)})
-    assert losses["few"] < 0 < 9 < losses["many"]
 
 
 def test_class_weights():

@@ -1,0 +1,115 @@
+"""Splitting each output of a model into its parts: classes, labels or quantities."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bcdl.tasks.task import Outputs, Task
+
+Array = NDArray[Any]
+
+FEWEST_ANSWERS = 8  # that say anything about a class or a quantity
+ASSUMED_NOISE = 0.05  # of a quantity's variance stands in for its residuals, if it has no targets
+_UNLIKE = 100  # variances this far apart are in units of their own
+
+
+class Moments:
+    """Of each column, over batches of rows."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._sums: Any = 0.0
+
+    def add(self, rows: Array) -> None:
+        wide = rows.astype(np.float64)
+        self.count += len(wide)
+        self._sums = self._sums + np.stack([x.sum(0) for x in (wide != 0, wide, wide * wide)])
+
+    @property
+    def power(self) -> Array:
+        return self._sums[2] / self.count
+
+    @property
+    def variances(self) -> Array:
+        """The scale of each column. One that is constant, or nearly always zero, has shown none,
+        and goes by its size or by the typical column's."""
+        active, mean = self._sums[0], self._sums[1] / self.count
+        variances = self.power - mean**2
+        shown = (variances > 1e-12 * self.power) & (active >= min(FEWEST_ANSWERS, self.count / 2))
+        typical = np.median(variances[shown]) if shown.any() else self.power.mean() or 1.0
+        return np.where(shown, variances, np.maximum(self.power, typical))
+
+
+@dataclass(frozen=True, eq=False)
+class Output:
+    """One tensor that a model gives."""
+
+    task: Task
+    axis: int | None  # of its parts; None if it has none of a fixed length
+    variances: Array  # of each quantity
+    noise: Array  # a quantity is known up to this variance, which turns its misses into nats
+
+    def rows(self, tensor: Outputs) -> Outputs:
+        """A row of parts for each position of each example."""
+        return _rows(tensor, self.axis)
+
+    def target_rows(self, targets: Outputs, tensor: Outputs) -> Outputs:
+        if self.task.has_classes:
+            return self.task.target_rows(targets, tensor)
+        return self.rows(targets.reshape(tensor.shape))
+
+
+def outputs_of(task: Task | None, batches: Iterable[Sequence[Array]]) -> list[Output]:
+    """From some batches of them. The first has the task, and the others are quantities."""
+    task = task or Task("regression")
+    found: list[_Axes] = []
+    for tensors in batches:
+        tasks = task, *(Task("regression", last_axis=x.ndim == 3) for x in tensors[1:])
+        found = found or list(map(_Axes, tasks, tensors))
+        for axes, tensor in zip(found, tensors, strict=True):
+            axes.add(tensor)
+    return [axes.output() for axes in found]
+
+
+class _Axes:
+    """Finds the axis along which an output's quantities lie, such as a detector's boxes beside
+    its scores: the task's own, unless the scales along another are far more unlike."""
+
+    def __init__(self, task: Task, first: Array) -> None:
+        self.task, self.shape = task, first.shape
+        self.usual = None if first.ndim < 2 else first.ndim - 1 if task.last_axis else 1
+        axes = [None, *range(1, first.ndim)] if task.kind == "regression" else []
+        self.moments = {axis: Moments() for axis in axes}
+
+    def add(self, tensor: Array) -> None:
+        for axis in list(self.moments):
+            if axis is None or tensor.shape[axis] == self.shape[axis]:
+                self.moments[axis].add(_rows(tensor, axis))
+            else:
+                del self.moments[axis]
+
+    def output(self) -> Output:
+        if not self.moments:
+            axis = None if self.task.kind == "binary" else self.usual
+            return Output(self.task, axis, np.ones(1), np.ones(1))
+        scales = {axis: moments.variances for axis, moments in self.moments.items()}
+
+        def unlikeness(axis: int | None) -> float:
+            return scales[axis].max() / scales[axis].min() * (_UNLIKE if axis == self.usual else 1)
+
+        axis = max(scales, key=unlikeness)
+        task = self.task if axis == self.usual else replace(self.task, names=())
+        if len(self.shape) > 2 and axis in (1, len(self.shape) - 1):
+            task = replace(task, last_axis=axis != 1)
+        return Output(task, axis, scales[axis], ASSUMED_NOISE * scales[axis])
+
+
+def _rows(tensor: Outputs, axis: int | None) -> Outputs:
+    if axis is None:
+        return tensor.reshape(-1, 1)
+    before, width, after = prod(tensor.shape[:axis]), tensor.shape[axis], tensor.shape[axis + 1 :]
+    return tensor.reshape(before, width, prod(after)).swapaxes(1, 2).reshape(-1, width)
