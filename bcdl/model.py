@@ -157,8 +157,10 @@ class CompressedModel:
         program = self.program
         if examples is None or program.ranges or len(program.input_shapes) > 1:
             return Firmware(program, self.content)
-        batch = _floats(examples)
-        firmware = Firmware(with_ranges(program, batch), self.content)
+        batch, is_bytes = _floats(examples), str(getattr(examples, "dtype", "")).endswith("uint8")
+        firmware = Firmware(
+            with_ranges(program, batch.astype(np.uint8) if is_bytes else batch), self.content
+        )
         if warning := unusual(batch, program.signature) or unfaithful(firmware.twin, batch):
             warnings.warn(warning, stacklevel=2)
         return firmware

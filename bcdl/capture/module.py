@@ -157,6 +157,7 @@ class ProgramModule(nn.Module):
         tensor, which were built in when the model was captured."""
         program, nodes = self.program, list(self.nodes)
         xs = list(tensors_in([*inputs, *map(keywords.get, program.keywords)]))
+        xs = [x if x.is_floating_point() else x.float() for x in xs]  # such as bytes of images
         if tuple(x.shape[1:] for x in xs) != program.input_shapes or len(xs) > 1:
             program.check_batches([x.shape for x in xs])
         if program.signature.layout == "channels_last":

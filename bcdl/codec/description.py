@@ -4,9 +4,10 @@ and the ranges of its activations.
 Each function serves both directions. A reader passes blanks, which the decoder ignores.
 """
 
+import struct
 from collections.abc import Sequence
 from dataclasses import replace
-from math import ceil, floor, frexp, ldexp
+from math import ceil, floor, frexp, inf, ldexp
 from typing import get_args
 
 from bcdl.codec.coder import Coder
@@ -14,7 +15,7 @@ from bcdl.codec.text import Names
 from bcdl.errors import require
 from bcdl.graph import limits
 from bcdl.graph.ops import LogMel
-from bcdl.graph.program import Column, Program, Range, Signature, Usual
+from bcdl.graph.program import Column, Extent, Program, Range, Signature, Usual
 from bcdl.graph.steps import MAX_CODE, code_of, step_of
 from bcdl.tasks import Kind
 from bcdl.tasks.task import Task
@@ -24,7 +25,7 @@ _RANGE_BITS = 5  # the usual range is 16 to 32 units wide, and its mean is kept 
 _PIXEL_EXPONENT = 3  # of the unit for 0..255
 
 
-def code_program(coder: Coder, program: Program) -> Program:
+def code_program(coder: Coder, program: Program, version: int) -> Program:
     name, signature = Names(coder), program.signature
     task = code_task(coder, name, program.task)
     if task and task.names:
@@ -40,6 +41,8 @@ def code_program(coder: Coder, program: Program) -> Program:
     fits = not columns or signature.shape == (len(signature.feature_names),)
     require(fits, "each input needs a column")
     ranges = _code_ranges(coder, program) if coder.flag("ranges", bool(program.ranges)) else ()
+    if ranges and version >= 3:
+        program = _code_input_cells(coder, program)
     return replace(program, signature=signature, task=task, keywords=keywords, ranges=ranges)
 
 
@@ -95,3 +98,21 @@ def _code_ranges(coder: Coder, program: Program) -> tuple[Range, ...]:
     ranges = program.ranges or [Range(0, 0)] * len(program.shapes)
     require(len(ranges) == len(program.shapes), "each value needs a range")
     return tuple(Range(-reach("below", -low), reach("above", high)) for low, high in ranges)
+
+
+def _code_input_cells(coder: Coder, program: Program) -> Program:
+    """Where integer C's input cells lie, if its range does not say."""
+    if coder.flag("bytes", bool(program.byte_range)):
+        ends = int.from_bytes(struct.pack(">2f", *program.byte_range or (0, 0)))
+        low, high = struct.unpack(">2f", coder.raw(64, ends).to_bytes(8))
+        require(-inf < low < high < inf, "the range of its bytes is empty")
+        return replace(program, byte_range=(low, high))
+    if not coder.flag("extents", bool(program.extents)):
+        return program
+    extents, exponent, halves = [], 0, 0
+    for centre, reach in program.extents or [Extent(0, 1)] * program.shapes[program.entry][0]:
+        exponent += coder.integer("exponent", frexp(reach)[1] - 1 - exponent)
+        limits.within("a reach's exponent", abs(exponent), MAX_CODE // 8)
+        halves += coder.integer("centre", round(2 * centre / reach) - halves)
+        extents.append(Extent(ldexp(halves, exponent - 1), ldexp(1, exponent)))
+    return replace(program, extents=tuple(extents))

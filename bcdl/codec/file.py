@@ -47,7 +47,7 @@ def encode(model: Model) -> Encoded:
     else:
         limits.check(model)
         table.write(coder, model)
-        description.code_program(coder, model)
+        description.code_program(coder, model, VERSION)
     layer_bytes = _code_layers(coder, model).layer_bytes
     content = _sealed(MAGIC + bytes([VERSION]) + coder.finish(), Check("unchecked"))
     limits.within("bytes", len(content), limits.MAX_FILE_BYTES)
@@ -78,14 +78,14 @@ def decode(content: bytes) -> Decoded:
         require(zlib.crc32(body) == checksum, "its checksum does not match")
         require(version, "its header is invalid")
         if version < 3:
-            return Decoded(*version1.decode(body[3:])) if version == 1 else _decode(body[3:])
+            return Decoded(*version1.decode(body[3:])) if version == 1 else _decode(body[3:], 2)
         stream, check = body[3 : -verdict.LENGTH], body[-verdict.LENGTH :]
-        return _decode(stream)._replace(check=verdict.decode(check))
+        return _decode(stream, version)._replace(check=verdict.decode(check))
     except ValueError as error:
         raise FormatError(f"It is damaged: {error}. Copy it again from its source.") from error
 
 
-def _decode(stream: bytes) -> Decoded:
+def _decode(stream: bytes, version: int) -> Decoded:
     coder = Decoder(stream, USUAL_ODDS)
     model: Model
     if coder.flag("weights only"):
@@ -93,7 +93,7 @@ def _decode(stream: bytes) -> Decoded:
     else:
         model = table.read(coder)
         limits.check(model)
-        model = description.code_program(coder, model)
+        model = description.code_program(coder, model, version)
     decoded = _code_layers(coder, model)
     coder.finish()
     return decoded

@@ -1,5 +1,6 @@
 """A model as an ordered list of ops. The file, the interpreter and every export read this."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -41,6 +42,14 @@ class Range(NamedTuple):
 
     low: float
     high: float
+
+
+class Extent(NamedTuple):
+    """A channel lay within `reach` of `centre`. The reach is a power of two, and the centre a
+    multiple of half of it."""
+
+    centre: float
+    reach: float
 
 
 @dataclass(frozen=True)
@@ -98,6 +107,9 @@ class Program:
     task: Task | None = None  # None if the model came with no data, and nobody said
     keywords: tuple[str, ...] = ()  # the inputs' names, if the model takes them by keyword
     ranges: tuple[Range, ...] = ()  # of every value, if they were measured for integer C
+    # With those, where one range about 0 does not describe the input:
+    byte_range: tuple[float, float] | None = None  # what the bytes 0 and 255 become, if it is bytes
+    extents: tuple[Extent, ...] = ()  # of each channel of the `entry`, if they are offset or unlike
 
     @cached_property
     def shapes(self) -> list[Shape]:
@@ -122,6 +134,16 @@ class Program:
     @cached_property
     def output_shapes(self) -> tuple[Shape, ...]:
         return (self.output_shape, *self.ports(ops.Output).values())
+
+    @cached_property
+    def entry(self) -> int:
+        """The value that the input becomes while it is only moved, picked from and scaled."""
+        readers = Counter(value for node in self.nodes for value in node.inputs)
+        simple = ops.Affine | ops.Take | ops.Reshape | ops.Permute | ops.Crop
+        for value, (op, inputs) in enumerate(self.nodes):
+            if inputs != (value,) or readers[value] > 1 or not isinstance(op, simple):
+                return value
+        return len(self.nodes)
 
     @property
     def layers(self) -> dict[int, Layer]:

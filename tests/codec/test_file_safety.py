@@ -161,7 +161,7 @@ def test_a_huge_layer_without_its_bytes_allocates_nothing():
 
     def write(coder):
         file.table.write(coder, program)
-        file.description.code_program(coder, program)
+        file.description.code_program(coder, program, file.VERSION)
         layers = numbers.Numbers(coder)
         layers._scales(0, program.layers[0].weights, False)
         coder.flag("modelled", False)

@@ -117,9 +117,10 @@ def test_they_are_keys_too(tmp_path, monkeypatch):
     succeed("export", "file=job/model.bcdl", "format=c", "integer=true", "out=fw")
 
 
-def test_a_budget_warns_of_c_that_does_not_follow_its_file():
+def test_a_budget_keeps_outputs_of_unlike_sizes():
     torch.manual_seed(0)
     net, x = nn.Sequential(nn.Linear(2, 2, bias=False), nn.ReLU()), torch.randn(64, 2)
-    net[0].weight.data = torch.tensor([[1e4, 0], [0, 1e-2]])  # the ReLU's outputs share a scale
-    with pytest.warns(UserWarning, match="integer C is much worse"):
-        bcdl.compress(net, x, calibration=x, max_flash=2000)
+    net[0].weight.data = torch.tensor([[1e4, 0], [0, 1e-2]])
+    small = bcdl.compress(net, x, calibration=x, task="regression", max_flash=2000)
+    exact = small.predict(x)
+    assert (np.abs(small.to_integer().twin.predict(x) - exact) < 0.01 * exact.std(0)).all()

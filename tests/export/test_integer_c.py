@@ -1,7 +1,6 @@
 """Integer C against its numpy twin, and the twin against floats."""
 
 import subprocess
-import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -172,8 +171,9 @@ def a_price_and_a_rate(task):
     return measured(replace(b.program(), task=task))
 
 
-def test_quantities_of_unlike_sizes_get_a_scale_each(tmp_path):
-    program = a_price_and_a_rate(Task("regression"))
+@pytest.mark.parametrize("task", [Task("regression"), None])
+def test_quantities_of_unlike_sizes_get_a_scale_each(task, tmp_path):
+    program = a_price_and_a_rate(task)
     firmware, x = Firmware(program), examples(program)
     firmware.write(tmp_path)
     main = """
@@ -194,18 +194,6 @@ def test_quantities_of_unlike_sizes_get_a_scale_each(tmp_path):
     found, exact = np.float32(written.split()).reshape(-1, 2), predict(program, x)
     np.testing.assert_allclose(found, firmware.twin.predict(x), 1e-6)
     assert (np.abs(found - exact) < 0.01 * exact.std(0)).all()
-
-
-def test_c_that_does_not_follow_its_file_is_warned_of():
-    unknown, known = (
-        bcdl.CompressedModel(encode(replace(a_price_and_a_rate(task), ranges=())).content)
-        for task in (None, Task("regression"))
-    )
-    x = examples(known.program)
-    with pytest.warns(UserWarning, match="integer C is much worse"):
-        assert unknown.to_integer(x).twin.output_scales.size == 1  # they may be logits
-    with warnings.catch_warnings(action="error"):
-        known.to_integer(x)
 
 
 def test_examples_for_ranges_are_checked_as_those_to_predict_are():

@@ -76,7 +76,7 @@ class Firmware:
             "name": name,
             "sha256": self._sha256,
             "twin": twin,
-            "kind": twin.steps[0].target.kind,
+            "kind": twin.kind,
             "scratch": layout.memory.size,
             "names": twin.program.output_names,
             "guide": guide(twin.program, "outputs", as_logits=twin.left_off),

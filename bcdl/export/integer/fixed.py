@@ -13,6 +13,7 @@ _GAIN_BITS = 15  # more would only take flash
 _BIAS_BITS = 20
 _MAX_SHIFT = 30
 _LEAST_GAIN_UNIT = 128  # rounding it then changes a gain by less than half a percent
+_HARMLESS = 2**-9  # of the largest result
 _BIAS_UNIT = 1 / 4  # of a cell, for biases that lie on no coarser grid
 
 
@@ -35,14 +36,22 @@ class Rescale:
         `bounds`. The terms may be multiples of `grid`."""
         reach = float((bounds * factors + np.abs(terms)).max()) + abs(zero) + 1
         on_grid = grid > _BIAS_UNIT and np.allclose(terms / grid, np.rint(terms / grid), 0, 0.01)
-        unit = max(grid if on_grid else _BIAS_UNIT, np.abs(terms).max() / 2**_BIAS_BITS)
+        least = max(_BIAS_UNIT, np.abs(terms).max() / 2**_BIAS_BITS)
+        unit = max(grid, least) if on_grid else least
+        swing = np.clip((bounds * factors).max(), 1, top)  # a bias takes none of a product's bits
         for post in range(min(_MAX_SHIFT, floor(log2(LIMIT / reach))), -1, -1):
             # A larger `pre` loses the sum's low bits, and a smaller one the gain's.
-            balance = min((log2(top) + post) / 2, _GAIN_BITS - 0.51)
+            balance = min((log2(swing) + post) / 2, _GAIN_BITS - 0.51)
             pre = int(np.clip(round(balance - post - log2(factors.max() or 1)), 0, _MAX_SHIFT))
             gains = _whole(factors * 2.0 ** (pre + post))
-            whole_unit = int(np.clip(round(unit * 2**post), 1, LIMIT))
-            biases = np.rint(terms * 2**post / whole_unit).astype(np.int64)
+            # A term beyond the results' range is there to cancel a mean of the sums. So it must
+            # be off by the same share as the rounded gain, or that error would multiply the mean.
+            shares = gains / np.where(factors, factors, np.inf) / 2.0 ** (pre + post)
+            harmed = (np.abs(terms) > top) & (np.abs(terms * (shares - 1)) > _HARMLESS * top)
+            matched = np.where(harmed & (gains > 0), shares, 1) * terms
+            finest = unit if (matched == terms).all() else least
+            whole_unit = int(np.clip(round(finest * 2**post), 1, LIMIT))
+            biases = np.rint(matched * 2**post / whole_unit).astype(np.int64)
             rescale = cls(pre, gains, biases, whole_unit, round((zero + 0.5) * 2**post), post)
             if gains.max() < 1 << _GAIN_BITS and rescale.largest(bounds) <= LIMIT:
                 return rescale

@@ -79,13 +79,6 @@ class Draft:
     low: float = -inf
     high: float = inf
 
-    @classmethod
-    def copy(cls, x: View, kernel: Pair = (1, 1)) -> "Draft":
-        """Or, with a `kernel`, the mean over it."""
-        channels = len(x.places)
-        ones, step = np.ones((channels, 1, *kernel), np.int64), np.array([1 / prod(kernel)])
-        return cls(x, ops.Conv(Weights(ones, step, np.zeros(channels)), groups=channels))
-
     @property
     def is_clamped(self) -> bool:
         return (self.low, self.high) != (-inf, inf)
@@ -96,19 +89,22 @@ class Draft:
         weights = Weights(values, old.step * np.abs(scale), old.bias * scale + op.shift)
         return replace(self, conv=replace(self.conv, weights=weights))
 
-    def output_scales(self) -> Array:
-        """For each row, one at which no output can be large, whatever the input."""
+    def bounds(self) -> Array:
+        """For each row, the largest that it could be, whatever the input."""
         weights, x = self.conv.weights, self.x
         largest = max(abs(cell - x.zero) for cell in x.buffer.limits) * x.scale
         sums = np.abs(weights.values).sum((1, 2, 3)) * weights.step.astype(np.float64) * largest
-        scales = ((sums + np.abs(weights.bias)) / _OUTPUT_TOP).astype(np.float32)
+        return sums + np.abs(weights.bias)
+
+    def output_scales(self) -> Array:
+        scales = (self.bounds() / _OUTPUT_TOP).astype(np.float32)
         return np.where(scales > 0, scales, scales.max() or np.float32(1))
 
     def step(self, y: View, at: int = 0) -> Layer:
         x, (grid, conv) = self.x, _on_grid(self.conv, self.x)
         old = conv.weights
         # Padding stands for 0, so next to it the zero must come off each cell. Pixels have theirs
-        # at 127.5. Elsewhere the bias takes it.
+        # at 127.5. Elsewhere the bias takes it, and here what is left of it.
         spacing = 2 if conv.padded and not np.isclose(x.zero, round(x.zero), 0, 0.1) else 1
         zero = round(x.zero * spacing) if conv.padded else 0
         largest = max(abs(cell * spacing - zero) for cell in x.buffer.limits)
@@ -116,8 +112,7 @@ class Draft:
         bounds = np.abs(values).sum((1, 2, 3)) * largest
         factors = old.step.astype(np.float64) * coarser * x.scale / spacing / y.scale
         terms = old.bias.astype(np.float64) / y.scale
-        if not conv.padded:
-            terms -= values.sum((1, 2, 3)) * factors * x.zero
+        terms -= values.sum((1, 2, 3)) * factors * (x.zero * spacing - zero)
         factors = np.where(bounds > 0, factors, (factors * (bounds > 0)).max())
         top = min(y.buffer.limits[1], _OUTPUT_TOP)
         rescale = Rescale.of(bounds, factors, terms, old.bias_step / y.scale, y.zero, top)
@@ -126,6 +121,12 @@ class Draft:
         return Layer(
             (x.buffer,), y.buffer, at, grid, spacing, zero, conv, self.pool, rescale, *clamp
         )
+
+
+def mean(channels: int, kernel: Pair = (1, 1)) -> ops.Conv:
+    """Of each channel over a kernel. With none, it is a copy."""
+    ones, step = np.ones((channels, 1, *kernel), np.int64), np.array([1 / prod(kernel)])
+    return ops.Conv(Weights(ones, step, np.zeros(channels)), groups=channels)
 
 
 def _on_grid(conv: ops.Conv, x: View) -> tuple[Grid, ops.Conv]:

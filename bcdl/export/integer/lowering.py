@@ -9,17 +9,20 @@ import numpy as np
 from bcdl.errors import BcdlError, require
 from bcdl.export.footprint import require_graph
 from bcdl.export.integer.cells import BYTE, NOWHERE, SHORT, WORD, Buffer, TooFine, Unsupported, View
-from bcdl.export.integer.layer import NO_POOL, Draft
+from bcdl.export.integer.inputs import Features, input_of
+from bcdl.export.integer.layer import NO_POOL, Draft, mean
 from bcdl.export.integer.plan import Plan
 from bcdl.export.integer.spectrum import Spectrum
 from bcdl.export.integer.steps import Lookup, Norm, Step, Sum
 from bcdl.graph import ops
-from bcdl.graph.program import Program
+from bcdl.graph.program import Program, Range
 from bcdl.graph.weights import Array, along_channels
 
 _MOVES = ops.Take | ops.Spread | ops.Reshape | ops.Permute | ops.Crop
 _CHANCES = (ops.Softmax(log=False), ops.Softmax(log=True), ops.Activation("sigmoid"))
-_UNLIKE = 32  # outputs that differ more in size lose too many bits on one scale
+# Outputs that differ more in size lose too many bits on one scale: the parts of a concatenation,
+# the rows of a layer, and those of a model with no task, which may be logits.
+_UNLIKE_PARTS, _UNLIKE_ROWS, _UNLIKE_LOGITS = 8, 32, 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,11 +37,11 @@ class _SumDraft:
         return Sum.of(self.sign, self.a, self.b, y, y.cell(self.low), y.cell(self.high))
 
 
-Value = View | Draft | _SumDraft
+Value = View | Features | Draft | _SumDraft
 
 
-def lower(program: Program) -> Plan:
-    """Refuses, by name, an op that has no integer form."""
+def lower(program: Program, wide: bool = False) -> Plan:
+    """Refuses, by name, an op that has no integer form. `wide` gives even maps 16 bits."""
     require_graph(program)
     require_one_port(program)
     require(
@@ -46,7 +49,7 @@ def lower(program: Program) -> Plan:
         "This file holds no activation ranges, which integer C needs. Give it examples to measure "
         "them on, as in bcdl.load(FILE).to_integer(examples).",
     )
-    return _Lowering(program).plan()
+    return _Lowering(program, wide).plan()
 
 
 def require_one_port(program: Program) -> None:
@@ -58,26 +61,35 @@ def require_one_port(program: Program) -> None:
 
 
 class _Lowering:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, wide: bool) -> None:
         self.program = program
         self.steps: list[Step] = []
         self.values: dict[int, Value] = {}
         self.readers = Counter(value for node in program.nodes for value in node.inputs)
         # Maps fill the RAM, so they get bytes. The few values of a table's net get 16 bits.
         has_maps = any(len(shape) == 3 for shape in program.shapes[1:])
-        self.kind = BYTE if has_maps or program.signature.pixels else SHORT
+        self.kind = BYTE if (has_maps or program.signature.pixels) and not wide else SHORT
+        self.last, self.left_off = result(program)
+        # Callers compare logits unscaled, so those keep one scale.
+        self.logits = program.task.kind != "regression" if program.task else self.left_off
+        self.tail = set() if self.logits else {self.last}  # values that are only moved from here on
+        for value in range(self.last, 0, -1):
+            op, inputs = program.nodes[value - 1]
+            if value in self.tail and isinstance(op, _MOVES | ops.Concat):
+                self.tail |= {x for x in inputs if self.readers[x] == 1}
+        self.units: dict[int, Array] = {}  # what the cells of such a value were divided by
+        self.ranges = list(program.ranges)  # after that
 
     def plan(self) -> Plan:
-        program = self.program
-        first, gains, offsets = self._input()
-        source = self._view(first).buffer
-        last, left_off = result(program)
+        program, last = self.program, self.last
+        first, self.values[first], source, gains, offsets = input_of(program)
         for value in range(first + 1, last + 1):
             op, inputs = program.nodes[value - 1]
             try:
                 self.values[value] = self._lowered(op, inputs, value)
                 if value < last and self.readers[value] != 1:
-                    self._view(value)
+                    if not isinstance(self.values[value], Features):
+                        self._view(value)
                 elif value == last:
                     self.values[value] = self._open(value)
             except Unsupported as reason:
@@ -85,69 +97,72 @@ class _Lowering:
                     f"{type(op).__name__} (op {value} of this model) has no integer form"
                     f"{f' {reason}'.rstrip()}. Use the float C export, or change the net."
                 ) from None
-        output, scales = self._output(self._open(max(first, last)))
-        return Plan(program, self.steps, source, gains, offsets, output, scales, left_off)
+        output, scales = self._output(max(first, last))
+        sides = source, gains, offsets, output, scales
+        return Plan(program, self.steps, self.kind, *sides, self.left_off)
 
-    def _output(self, draft: Draft) -> tuple[Buffer, Array]:
-        """With one scale, or one for each output where a price, say, would drown a rate. What
-        may be logits keeps one, as callers compare those unscaled."""
-        size, by_row = prod(self.program.output_shape), draft.output_scales()
-        task, scales = self.program.task, by_row.max(keepdims=True)
+    def _output(self, value: int) -> tuple[Buffer, Array]:
+        """With one scale, or one for each output where a price, say, would drown a rate."""
+        draft, size = self._open(value), prod(self.program.output_shape)
+        by_row = draft.output_scales()
+        scales = by_row.max(keepdims=True)
         output = View(Buffer(size, WORD, "outputs"), np.arange(size), float(scales[0]))
-        if task and task.kind == "regression" and output.scale > _UNLIKE * by_row.min():
+        if self._are_unlike(draft):
             draft = draft.scaled(ops.Affine(scales / by_row, 0 * by_row))
             scales = by_row.repeat(size // len(by_row))
+        if value in self.units:
+            scales = (scales * self.units[value].ravel()).astype(np.float32)
         self.steps.append(draft.step(output))
         return output.buffer, scales
 
-    def _input(self) -> tuple[int, Array, Array]:
-        """The value that the caller's cells stand for, and how raw values become those cells. A
-        table's features differ in their units, so its cells are those after standardisation."""
-        program, signature = self.program, self.program.signature
-        size = prod(signature.shape)
-        places = np.arange(size).reshape(signature.shape)
-        places = np.moveaxis(places, -1, 0) if signature.layout == "channels_last" else places
-        places = places.reshape(program.shapes[0])
-        if signature.pixels or signature.rate:
-            kind = BYTE if signature.pixels else SHORT
-            self.values[0] = View(Buffer(size, kind, "input"), places, 1.0)
-            return 0, np.ones(1, np.float32), np.zeros(1, np.float32)
-        first, lines = 0, np.stack([np.ones(places.shape), np.zeros(places.shape)])
-        for op, _ in program.nodes:
-            if self.readers[first] > 1 or not isinstance(op, ops.Take | ops.Reshape | ops.Affine):
-                break
-            if isinstance(op, ops.Affine):
-                lines = lines * along_channels(op.scale, places.ndim)
-                lines[1] += along_channels(op.shift, places.ndim)
-            else:
-                lines, places = op.apply(lines), op.apply(places[None])[0]
-            first += 1
-        scale = View.new((1,), SHORT, program.ranges[first]).scale
-        self.values[first] = View(Buffer(size, SHORT, "input"), places, scale)
-        lines = (lines.reshape(2, -1) / scale).astype(np.float32)
-        if not np.ptp(lines, axis=1).any():
-            return first, lines[0, :1], lines[1, :1]
-        by_input = np.zeros((2, size), np.float32)
-        by_input[:, places.ravel()] = lines
-        return first, by_input[0], by_input[1]
+    def _are_unlike(self, draft: Draft) -> bool:
+        """Whether its rows need a scale each."""
+        scales = draft.output_scales()
+        varying = scales[draft.conv.weights.values.any((1, 2, 3))]
+        most = _UNLIKE_ROWS if self.program.task else _UNLIKE_LOGITS
+        return not self.logits and scales.max() > most * varying.min(initial=inf)
+
+    def _joined(self, parts: tuple[int, ...], value: int) -> View:
+        """Parts that only go on to the outputs are each brought to the same size, if they are
+        unlike, as boxes in pixels and scores are. The outputs' scales undo that."""
+        drafts, shapes = list(map(self._draft, parts)), self.program.shapes
+        ranges = np.array([self.ranges[part] for part in parts])
+        sizes = np.abs(ranges).max(1)
+        sizes[sizes == 0] = sizes.max()
+        if value not in self.tail or sizes.max() <= _UNLIKE_PARTS * sizes.min():
+            sizes[:] = 1
+        ranges /= sizes[:, None]
+        self.ranges[value] = Range(ranges.min(), ranges.max())
+        y, at, units = self._new(value), 0, []
+        for part, draft, size in zip(parts, drafts, sizes, strict=True):
+            self.steps.append(draft.step(replace(y, scale=y.scale * size), at))
+            at += prod(shapes[part])
+            units.append(size * self.units.get(part, np.ones(shapes[part])))
+        if (np.concatenate(units) != 1).any():
+            self.units[value] = np.concatenate(units)
+        return y
 
     def _lowered(self, op: ops.Op, inputs: tuple[int, ...], value: int) -> Value:
         source = inputs[0]
         held = self.values[source]
         match op:
             case ops.Conv():
-                return Draft(self._view(source), op)
+                return self._read(source, op)
             case ops.Dense():
                 weights = replace(op.weights, values=op.weights.values[:, :, None, None])
-                return Draft(self._view(source), ops.Conv(weights))
+                return self._read(source, ops.Conv(weights))
+            case ops.Take() if isinstance(held, Features):
+                return held.taken(op)
+            case ops.Concat():
+                return self._joined(inputs, value)
             case ops.Pool(kind="max"):
                 if not (isinstance(held, Draft) and held.pool == NO_POOL):
-                    held = Draft.copy(self._view(source))
+                    held = self._copy(source)
                 return replace(held, pool=op)
             case ops.Pool():
-                return _average(op, self._view(source), self.program.shapes[source])
+                return self._read(source, _average(op, self.program.shapes[source]))
             case ops.Activation(kind="relu" | "clip"):
-                draft = Draft.copy(held) if isinstance(held, View) else held
+                draft = held if isinstance(held, _SumDraft) else self._draft(source)
                 bounds = op.apply(np.array([draft.low, draft.high]))
                 return replace(draft, low=float(bounds[0]), high=float(bounds[1]))
             case ops.Affine():
@@ -161,6 +176,9 @@ class _Lowering:
                 return levels
             case _ if isinstance(op, _MOVES):
                 x = self._view(source)
+                if source in self.units:
+                    self.units[value] = op.apply(self.units[source][None])[0]
+                    self.ranges[value] = self.ranges[source]
                 return replace(x, places=op.apply(x.places[None] - NOWHERE)[0] + NOWHERE)
         y = self._new(value)
         match op:
@@ -171,13 +189,6 @@ class _Lowering:
                 self.steps.append(Norm.of(count, op.eps, self._whole(source), y))
             case ops.LayerNorm() if y.places[0].size == 1:
                 self.steps.append(Norm.of(y.places.size, op.eps, self._whole(source), y))
-            case ops.Concat():
-                at = 0
-                for part in inputs:
-                    held = self.values[part]
-                    draft = held if isinstance(held, Draft) else Draft.copy(self._view(part))
-                    self.steps.append(draft.step(y, at))
-                    at += prod(self.program.shapes[part])
             case _:
                 raise Unsupported
         return y
@@ -193,18 +204,33 @@ class _Lowering:
                 return replace(x, scale=scale, zero=zero)
         if isinstance(x, Draft) and not x.is_clamped and (x.pool == NO_POOL or op.scale.min() > 0):
             return x.scaled(op)
-        return Draft.copy(self._view(source)).scaled(op)
+        return self._copy(source).scaled(op)
 
     def _new(self, value: int) -> View:
-        y = View.new(self.program.shapes[value], self.kind, self.program.ranges[value])
+        y = View.new(self.program.shapes[value], self.kind, self.ranges[value])
         y.buffer.value = value
         return y
+
+    def _read(self, value: int, conv: ops.Conv) -> Draft:
+        held = self.values[value]
+        return held.read_by(conv) if isinstance(held, Features) else Draft(self._view(value), conv)
+
+    def _copy(self, value: int) -> Draft:
+        return self._read(value, mean(self.program.shapes[value][0]))
+
+    def _draft(self, value: int) -> Draft:
+        """A layer that ends in this value."""
+        held = self.values[value]
+        return held if isinstance(held, Draft) else self._copy(value)
 
     def _view(self, value: int) -> View:
         """Computes the value, if that is still to do."""
         held = self.values[value]
         if isinstance(held, View):
             return held
+        held = self._copy(value) if isinstance(held, Features) else held
+        if value in self.tail and isinstance(held, Draft) and self._are_unlike(held):
+            held = self._evened(held, value)
         y = self._new(value)
         while True:
             try:
@@ -212,20 +238,31 @@ class _Lowering:
             except TooFine:  # a value that was all but constant on the examples
                 y = replace(y, scale=2 * y.scale)
             else:
-                self.values[value] = y
+                if not isinstance(self.values[value], Features):  # others read those directly
+                    self.values[value] = y
                 return y
+
+    def _evened(self, draft: Draft, value: int) -> Draft:
+        """Enlarges the rows that cannot come near the others, if it clips at 0 only."""
+        if not {draft.low, draft.high} <= {-inf, 0, inf}:
+            return draft
+        size, shape = np.abs(self.ranges[value]).max() or 1, self.program.shapes[value]
+        units = (draft.bounds() / size).clip(max=1)
+        units[units == 0] = 1
+        self.units[value] = along_channels(units, len(shape)) * np.ones(shape)
+        self.ranges[value] = Range(-size * (draft.low < 0), size * (draft.high > 0))
+        return draft.scaled(ops.Affine(1 / units, 0 * units))
 
     def _whole(self, value: int) -> View:
         if not (x := self._view(value)).is_whole:
-            self.values[value] = Draft.copy(x)
-        return self._view(value)
+            self.values[value] = self._copy(value)
+            return self._view(value)
+        return x
 
     def _open(self, value: int) -> Draft:
         """A layer that ends in this value, and does not clamp it."""
-        held = self.values[value]
-        if isinstance(held, Draft) and not held.is_clamped:
-            return held
-        return Draft.copy(self._view(value))
+        draft = self._draft(value)
+        return self._copy(value) if draft.is_clamped else draft
 
 
 def result(program: Program) -> tuple[int, bool]:
@@ -243,10 +280,10 @@ def result(program: Program) -> tuple[int, bool]:
     return value, left_off
 
 
-def _average(op: ops.Pool, x: View, shape: ops.Shape) -> Draft:
+def _average(op: ops.Pool, shape: ops.Shape) -> ops.Conv:
     for axis, kernel in enumerate(op.kernel):
         if any(window.divisor != kernel for window in op.windows(axis, shape[1 + axis])):
             raise Unsupported("where its windows differ in size")
-    draft, (down, across) = Draft.copy(x, op.kernel), op.padding
-    conv = replace(draft.conv, stride=op.stride, padding=((down, down), (across, across)))
-    return replace(draft, conv=conv)
+    down, across = op.padding
+    padding = (down, down), (across, across)
+    return replace(mean(shape[0], op.kernel), stride=op.stride, padding=padding)

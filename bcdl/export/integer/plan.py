@@ -22,6 +22,7 @@ class Plan:
 
     program: Program
     steps: list[Step]
+    kind: np.dtype[np.integer]  # of the cells that layers make
     input: Buffer
     gains: Array
     offsets: Array
@@ -32,7 +33,7 @@ class Plan:
     @property
     def takes_raw(self) -> bool:
         """Whether the data's own integers are the input, as pixels and audio samples are."""
-        return bool((self.gains == 1).all() and not self.offsets.any())
+        return bool(self.program.signature.pixels or self.program.signature.rate)
 
     def quantize(self, raw: ArrayLike) -> Array:
         """As `model_quantize`, for a batch."""
