@@ -9,10 +9,12 @@ from bcdl.errors import BcdlError, require
 from bcdl.runs.commands.execute import execute, led
 from bcdl.runs.config.request import Line, key_of
 from bcdl.runs.store import sweeps
-from bcdl.runs.store.folders import output_folder
+from bcdl.runs.store.folders import WORSE, output_folder
 from bcdl.runs.store.job import Job
 from bcdl.runs.store.replacing import claimed, is_draft, settle
 from bcdl.runs.terminal import command_line, shown
+
+_CHANGEABLE = ("device", "threads", "allow_worse")  # in a job that resumes
 
 
 def launch(line: Line) -> None:
@@ -42,7 +44,7 @@ def lead(line: Line) -> None:
 def _resume(line: Line, folder: Path) -> None:
     job = Job.reopen(line.command, folder)
     earlier = [override.lstrip("+") for override in job.record.overrides]
-    movable = [o for o in line.overrides if key_of(o) in ("device", "threads")]
+    movable = [o for o in line.overrides if key_of(o) in _CHANGEABLE]
     for override in line.overrides:
         repeated = for_hydra(line, override).lstrip("+") in earlier
         require(
@@ -73,11 +75,14 @@ def _attend(job: Job) -> None:
             raise
         if job.replacing:
             error.add_note(f"The earlier results in {shown(job.home)} are unchanged.")
+        if job.record.status == "worse":
+            error.add_note(f"The file is kept as {shown(job.folder / WORSE)}.")
+            error.add_note(f"To accept it as it is: {job.continuation} allow_worse=true")
         if not (job.resumed or job.has_results):
             job.withdraw()
         elif job.record.command == "run" and (job.folder / "train.json").exists():
             error.add_note(f"The trained net is kept: {command_line('compress', run=job.folder)}")
-        elif isinstance(error, BcdlError):
+        elif isinstance(error, BcdlError) and job.record.status != "worse":
             error.add_note(f"What was done so far is kept in {shown(job.folder)}.")
             if isinstance(error.__cause__, OSError):
                 error.add_note(f"Once that is mended: {job.continuation}")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from bcdl.cli import compose
 from bcdl.cli.launch import lead
-from bcdl.errors import require
+from bcdl.errors import WorseError, require
 from bcdl.report.louizos import PUBLISHED, print_tables
 from bcdl.runs.commands.execute import led
 from bcdl.runs.config.request import Line, key_of
@@ -13,7 +13,8 @@ from bcdl.runs.store.folders import output_folder
 from bcdl.runs.store.records import CompressRecord, JobRecord
 from bcdl.runs.terminal import shown
 
-_OWN_KEYS = {"experiment", "init", "out", "device", "threads"}  # may differ between rows
+# These may differ between rows.
+_OWN_KEYS = {"experiment", "init", "out", "device", "threads", "allow_worse"}
 
 
 def main(line: Line) -> None:
@@ -21,7 +22,7 @@ def main(line: Line) -> None:
 
 
 def _run_rows(line: Line) -> None:
-    config, records = compose.request(line).config, {}
+    config, records, worse = compose.request(line).config, {}, []
     shared = [override for override in line.overrides if key_of(override) not in ("nets", "out")]
     with output_folder(config.out, "papers") as home:
         _check_same_keys(home, shared)
@@ -32,11 +33,18 @@ def _run_rows(line: Line) -> None:
             keys.append(f"{'resume' if (folder / 'job.json').exists() else 'out'}={folder}")
             try:
                 lead(replace(line, command="run", overrides=keys))
+            except WorseError:
+                worse.append(name)
             except KeyboardInterrupt as stop:
                 stop.__notes__ = [f"To continue, give the same line with out={shown(home)}"]
                 raise
             records[name] = CompressRecord.read(folder / "compress.json")
     print_tables(records, [word for word in shared if key_of(word) not in _OWN_KEYS])
+    require(
+        not worse,
+        f"{', '.join(worse)} ended in a much worse file. To accept that, give the same line with "
+        f"out={shown(home)} allow_worse=true",
+    )
 
 
 def _check_same_keys(home: Path, shared: list[str]) -> None:

@@ -21,7 +21,7 @@ from bcdl.runs.commands.execute import execute, led
 from bcdl.runs.config.request import Line, key_of
 from bcdl.runs.config.schema import Config
 from bcdl.runs.store import sweeps
-from bcdl.runs.store.folders import output_folder
+from bcdl.runs.store.folders import WORSE, output_folder
 from bcdl.runs.store.job import Job
 from bcdl.runs.store.records import JobRecord, SweepRecord
 from bcdl.runs.store.replacing import claimed, final_place, is_draft, new_draft
@@ -42,6 +42,7 @@ class Task:
     folder: Path
     threads: int | None  # set where jobs run side by side, and then each prints to its log.txt
     tasks: int = 1  # processes that submitit starts for each job
+    allow_worse: bool = False  # was given on resuming
     environment: dict[str, str | None] = field(default_factory=dict)  # None unsets a variable
 
     def __call__(self, composed: DictConfig) -> float | None:
@@ -55,7 +56,7 @@ class Task:
         TorchDistributedEnvironment().export(set_cuda_visible_devices=False, overwrite=True)
         return led(lambda: self._attend(composed))
 
-    def _attend(self, composed: DictConfig) -> float:
+    def _attend(self, composed: DictConfig) -> float | None:
         number = HydraConfig.get().job.num
         folder = self.folder / str(number)
         typed = [o.removeprefix("++") for o in _task_overrides()]
@@ -85,7 +86,7 @@ class Task:
             print(f"Job {number} {'failed' if objective == math.inf else 'finished'}.", flush=True)
         return objective
 
-    def _run(self, composed: DictConfig, folder: Path, typed: list[str]) -> float:
+    def _run(self, composed: DictConfig, folder: Path, typed: list[str]) -> float | None:
         if all((folder / name).exists() for name in ("job.json", "config.yaml")):
             job = Job.reopen(self.line.command, folder)
             require(job.record.overrides == typed, "The sweeper chose other values last time.")
@@ -98,6 +99,7 @@ class Task:
             request = compose.request_from(self.line, composed, HydraConfig.get())
             request.config.threads = request.config.threads or self.threads
             job = Job.start(request, folder)
+        job.config.allow_worse |= self.allow_worse
         return execute(job)
 
 
@@ -128,7 +130,7 @@ def resume(given: Line, folder: Path) -> None:
         f"To continue it: {command_line(line.command, resume=final_place(folder))}",
     )
     for override in given.overrides:
-        if key_of(override) != "resume" and override not in line.overrides:
+        if key_of(override) not in ("resume", "allow_worse") and override not in line.overrides:
             require(
                 key_of(override).startswith("hydra.launcher."),
                 f"A resumed sweep keeps its own config, so leave out {override}.",
@@ -138,7 +140,7 @@ def resume(given: Line, folder: Path) -> None:
     with compose.hydra_for(line) as hydra:
         configs, count = _plan(hydra, line)
         _fetch(line, configs)
-        _sweep(hydra, line, folder, count)
+        _sweep(hydra, line, folder, count, str(given.value("allow_worse")).lower() == "true")
 
 
 def _plan(hydra: Hydra, line: Line) -> tuple[list[Config], int]:
@@ -175,13 +177,13 @@ def _fetch(line: Line, configs: list[Config]) -> None:
             load_dataset(config)
 
 
-def _sweep(hydra: Hydra, line: Line, folder: Path, count: int) -> None:
+def _sweep(hydra: Hydra, line: Line, folder: Path, count: int, allow_worse: bool = False) -> None:
     overrides = [*_QUIET, *compose.hydra_overrides(hydra, line)]
     overrides.append(f"hydra.sweep.dir={quoted(str(folder))}")
     master = compose.compose(hydra, line, overrides, RunMode.MULTIRUN)
     launcher = master.hydra.launcher
     tasks = launcher.get("nodes", 1) * launcher.get("tasks_per_node", 1)
-    task = Task(line, folder, _threads(launcher, count * tasks), tasks)
+    task = Task(line, folder, _threads(launcher, count * tasks), tasks, allow_worse)
     local = launcher._target_.endswith("LocalLauncher")
     if local and launcher.timeout_min == _PLUGINS_MINUTES:
         overrides.insert(0, f"hydra.launcher.timeout_min={_NO_LIMIT}")  # a typed one comes later
@@ -189,7 +191,8 @@ def _sweep(hydra: Hydra, line: Line, folder: Path, count: int) -> None:
         # submitit hides every GPU from a local job that asks for no number of them.
         task.environment["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES")
     print(f"Sweep of {count} job{'' if count == 1 else 's'} in {shown(folder)}")
-    continuation = f"To continue: {command_line(line.command, resume=final_place(folder))}"
+    again = command_line(line.command, resume=final_place(folder))
+    continuation = f"To continue: {again}"
     try:
         hydra.multirun(line.config_name or line.command, task, overrides, False)
     except KeyboardInterrupt as stop:
@@ -200,9 +203,16 @@ def _sweep(hydra: Hydra, line: Line, folder: Path, count: int) -> None:
         sweeps.print_jobs(folder)
         raise BcdlError(f"The sweep stopped. {describe(error).strip()}\n{continuation}") from error
     records = sweeps.print_jobs(folder)
-    failed = sum(record.status != "finished" for record in records)
-    kept = f" The earlier results in {shown(folder.parent)} are unchanged." * is_draft(folder)
-    require(not failed, f"{failed} of {len(records)} jobs failed.{kept}")
+    worse = sum(record.status == "worse" for record in records)
+    failed = sum(record.status != "finished" for record in records) - worse
+    ends = {
+        f"{failed} of {len(records)} jobs failed.": failed,
+        f"{worse} of {len(records)} jobs ended in a {WORSE}.": worse,
+        f"The earlier results in {shown(folder.parent)} are unchanged.": is_draft(folder),
+        f"To see them all: {command_line('report', runs=folder)}": worse,
+        f"To accept them: {again} allow_worse=true": worse,
+    }
+    require(not (failed or worse), "\n".join(filter(ends.get, ends)))
     if is_draft(folder):
         sweeps.replace_earlier(folder)
     print(f"\nNext: {command_line('report', runs=final_place(folder))}")

@@ -14,7 +14,9 @@ from bcdl.report.canvas import Gallery
 from bcdl.report.figures import calibration, score_histograms
 from bcdl.report.jobs import DAMAGE, Stage, describe
 from bcdl.report.matrices import Picture, file_weights, input_map, weight_picture
+from bcdl.report.portable import Portable
 from bcdl.report.results import Result
+from bcdl.runs.store.folders import WORSE
 from bcdl.runs.store.records import TrainRecord
 
 
@@ -22,6 +24,7 @@ from bcdl.runs.store.records import TrainRecord
 class Details:
     """What cannot be drawn stays empty, and `problems` says why."""
 
+    cut: Portable
     breakdown: Breakdown | None = None
     threshold: float | None = None
     score_name: str = ""
@@ -36,11 +39,13 @@ class Details:
         try:
             yield
         except (*DAMAGE, EOFError, BadZipFile, zlib.error) as error:
-            self.problems.append(f"{what} cannot be shown. {describe(error)}")
+            cause = self.cut.text(describe(error))
+            self.problems.append(f"{what} cannot be shown. {cause}")
 
 
 def draw_details(result: Result, gallery: Gallery, title: str) -> Details:
-    details = Details(breakdown(result.model_metrics, result.file_metrics))
+    cut = Portable(str(stage.folder) for stage in result.stages)
+    details = Details(cut, breakdown(result.model_metrics, result.file_metrics))
     decisive = result.compress or result.train
     details.threshold = decisive.result.threshold if decisive else None
     weights: dict[str, np.ndarray] = {}
@@ -53,15 +58,16 @@ def draw_details(result: Result, gallery: Gallery, title: str) -> Details:
                 details.histograms = gallery.add(f"{title}-scores", figure)
             else:
                 details.threshold = None
-            cut = np.inf if details.threshold is None else details.threshold
+            limit = np.inf if details.threshold is None else details.threshold
             if not result.compress:
                 weights = {
-                    n: np.where(scores.get(n, -np.inf) < cut, w, 0) for n, w in means.items()
+                    n: np.where(scores.get(n, -np.inf) < limit, w, 0) for n, w in means.items()
                 }
     with details.attempt("The weights"):
         # A weights-only file has no program, and its layers no places in one.
         if result.compress and any(layer.rows for layer in result.compress.result.layers):
-            program = load(result.compress.folder / "model.bcdl").program
+            name = WORSE if result.compress.record.status == "worse" else "model.bcdl"
+            program = load(result.compress.folder / name).program
             weights = file_weights(program, result.compress.result.layers)
         details.weights = [weight_picture(name, weight) for name, weight in weights.items()]
         if weights and result.train:

@@ -31,6 +31,7 @@ class Point(NamedTuple):
     method: str = ""  # what its own colour stands for
     colour: str = ""
     untuned: tuple[float, float] | None = None  # size and error
+    worse: bool = False  # than its model, by the last check; never on a frontier
 
 
 # Ullrich et al. give rates, which are divided here into the dense nets' bytes.
@@ -44,7 +45,7 @@ PUBLISHED_MNIST = (
     Point("Havasi 2019", 1_520, 0.96, "lenet5", published=True),
     Point("Havasi 2019", 3_030, 0.69, "lenet5", published=True),
 )
-_MARKERS = "os^vPX"
+_MARKERS, _WORSE = "os^vP*", "#c62828"
 # Where a label may stand, in steps right and up. Corners come first: they miss bars and frontier.
 _PLACES = ((1, 1), (-1, -1), (1, -1), (-1, 1), (1, 0), (-1, 0), (0, 1), (0, -1), (0, 2), (0, -2))
 
@@ -53,7 +54,7 @@ def frontier(points: Iterable[Point]) -> list[Point]:
     """The points that no other beats in both size and error, smallest first."""
     best: list[Point] = []
     for point in sorted(points, key=lambda point: (point.size, point.error)):
-        if point.error < (best[-1].error if best else inf):
+        if not point.worse and point.error < (best[-1].error if best else inf):
             best.append(point)
     return best
 
@@ -72,16 +73,19 @@ def size_against_error(
         dict.fromkeys(p.series for p in points), styles, strict=False
     ):
         members = [point for point in points if point.series == series]
-        own = [point for point in members if not point.published]
+        own = [point for point in members if not (point.published or point.worse)]
         sizes = sorted(point.size for point in own)
         errors = [min(point.error for point in own if point.size <= size) for size in sizes]
         axes.step(sizes, errors, where="post", color=colour, alpha=0.45, linewidth=1.5)
         for point in members:
-            _mark(axes, point, point.colour or colour, marker)
+            style = (_WORSE, "x") if point.worse else (point.colour or colour, marker)
+            _mark(axes, point, *style)
         legend.append(_key(printable(series), marker, colour, colour))
     legend.append(Line2D([], [], color=MUTED, alpha=0.6, label="frontier"))
     if any(point.untuned for point in points):
         legend.append(_key("before tuning", "o", MUTED, "white"))
+    if any(point.worse for point in points):
+        legend.append(_key("worse", "x", _WORSE, _WORSE))
     if any(point.published for point in points):
         legend.append(_key("published", "D", MUTED, "white"))
     figure.legend(

@@ -1,13 +1,14 @@
 """Reading the jobs under a folder. Only data is read: nothing that a config names is imported."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import yaml
 
 from bcdl.errors import require
+from bcdl.report.portable import Portable, paths_in
 from bcdl.runs.store.records import CompressRecord, EvalRecord, JobRecord, Measured, TrainRecord
 from bcdl.runs.store.replacing import final_place, is_draft, settle_below
 
@@ -51,6 +52,7 @@ class Absent(NamedTuple):
     folder: Path
     status: str
     reason: str
+    words: tuple[str, ...] = ()  # its command line
 
 
 def read_jobs(runs: Path) -> tuple[list[Stage[Any]], list[Absent]]:
@@ -64,9 +66,10 @@ def read_jobs(runs: Path) -> tuple[list[Stage[Any]], list[Absent]]:
             continue
         try:
             record = JobRecord.read(path)
-            if record.status != "finished":
+            replaces = any(map(is_draft, path.relative_to(runs).parents))
+            if record.status not in ("finished", "worse") or (replaces and record.error):
                 absent.append(_unfinished(path.parent, record))
-            elif any(map(is_draft, path.relative_to(runs).parents)):
+            elif replaces:
                 absent.append(Absent(path.parent, "waiting", _WAITING))
             else:
                 stages += [_read_stage(path, kind) for kind in _own_stages(path, record)]
@@ -82,7 +85,23 @@ def read_jobs(runs: Path) -> tuple[list[Stage[Any]], list[Absent]]:
     outdated = [s for s in stages if (key := _source(s)) in made and made[key] > s.started]
     reason = "The model that it read has been overwritten since."
     absent += [Absent(stage.folder, "outdated", reason) for stage in outdated]
-    return [stage for stage in stages if stage not in outdated], absent
+    return _portable([stage for stage in stages if stage not in outdated], absent, runs)
+
+
+def _portable(
+    stages: list[Stage[Any]], absent: list[Absent], runs: Path
+) -> tuple[list[Stage[Any]], list[Absent]]:
+    typed = [word.partition("=")[2].strip("'") for job in absent for word in job.words]
+    cut = Portable(paths_in([str(runs), typed, [stage.config for stage in stages]]))
+    for stage in stages:
+        stage.record.overrides = [*map(cut.override, stage.record.overrides)]
+        if stage.kind == "compress":
+            stage.result.notes = [*map(cut.text, stage.result.notes)]
+    left_out = []
+    for folder, status, reason, words in absent:
+        line = " ".join(map(cut.override, words))
+        left_out.append(Absent(folder, status, f"{line}\n{cut.text(reason)}".strip()))
+    return [replace(stage, config=cut.values(stage.config)) for stage in stages], left_out
 
 
 def origin(stage: Stage[Any]) -> Path:
@@ -98,10 +117,11 @@ def describe(error: Exception) -> str:
 
 
 def relative(folder: Path, runs: Path) -> str:
-    """With ./ in front, so that no spreadsheet takes it for a number, a date or a formula."""
-    if folder.drive != runs.drive:
-        return str(folder)
-    return "./" + "/".join(Path(os.path.relpath(folder, runs)).parts)
+    """With ./ in front, so that no spreadsheet takes it for a number, a date or a formula. Of a
+    folder that lies further away than beside `runs`, only the name."""
+    if not (folder.is_relative_to(runs) or folder.parent in runs.parents):
+        return f".../{folder.name}"
+    return "./" + Path(os.path.relpath(folder, runs)).as_posix()
 
 
 def _source(stage: Stage[Any]) -> tuple[str, Path] | None:
@@ -119,8 +139,8 @@ def _own_stages(path: Path, record: JobRecord) -> list[str]:
 
 
 def _unfinished(folder: Path, record: JobRecord) -> Absent:
-    words = " ".join(["bcdl", record.command, *record.overrides])
-    return Absent(folder, record.status, f"{words}\n{record.error or 'It has not finished.'}")
+    words = ("bcdl", record.command, *record.overrides)
+    return Absent(folder, record.status, record.error or "It has not finished.", words)
 
 
 def _read_stage(record_path: Path, kind: str) -> Stage[Any]:

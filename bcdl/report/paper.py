@@ -28,7 +28,7 @@ def as_latex(groups: list[Group]) -> str:
 
     rows = (
         [
-            _text(" ".join([group.name, *group.differences])),
+            _text(" ".join([group.name, *group.differences, *["(worse)"] * bool(group.worse)])),
             *(_text(group.choices[key]) for key in ("net", "data")),
             str(len(group.results)),
             *(_figure(group.spread(metric), digits) for metric, _, digits in columns),

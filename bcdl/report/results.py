@@ -24,7 +24,7 @@ _EVALUATION = ("samples", "file", "unfamiliar")
 # These say where and how a job ran, not what it did.
 _INCIDENTAL = (
     *("seed", "device", "threads", *LOGGERS, "run", "out", "overwrite", "resume"),
-    "version",
+    *("version", "allow_worse"),
 )
 
 
@@ -100,6 +100,12 @@ class Result:
         return self.stages[-1].result.task
 
     @property
+    def worse(self) -> bool:
+        """Whether its file is much worse than its model, be that accepted or not."""
+        check = self.compress.result.check if self.compress else None
+        return bool(check and check.verdict == "worse")
+
+    @property
     def model_metrics(self) -> Metrics | None:
         """On the test set, before compression."""
         measured = [stage.result.test_metrics for stage in (self.eval, self.train) if stage]
@@ -167,6 +173,11 @@ class Group:
     @property
     def name(self) -> str:
         return self.choices["experiment"] or self.choices["model"] or "file"
+
+    @property
+    def worse(self) -> int:
+        """How many of its seeds are."""
+        return sum(result.worse for result in self.results)
 
     def spread(self, metric: str) -> Spread | None:
         values = [result.metrics[metric] for result in self.results if metric in result.metrics]

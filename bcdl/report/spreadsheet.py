@@ -23,9 +23,9 @@ _NOT_TEXT = re.compile(r"[\s\d=+\-@\uff1d\uff0b\uff0d\uff20]")
 
 def as_csv(groups: list[Group], absent: list[Absent], runs: Path) -> bytes:
     rows = [
-        _row(group, result, runs) | {"status": status}
+        _row(group, result, runs) | {"status": status or ("worse" if result.worse else "finished")}
         for group in groups
-        for status, results in (("finished", group.results), ("repeated", group.repeated))
+        for status, results in (("", group.results), ("repeated", group.repeated))
         for result in results
     ]
     rows += [
@@ -40,13 +40,13 @@ def summary_as_csv(groups: list[Group]) -> bytes:
     rows = []
     for group in groups:
         row: Json = {"group": group.number, **group.choices, "seeds": len(group.results)}
-        row["settings"] = " ".join(group.differences)
+        row |= {"settings": " ".join(group.differences), "worse": group.worse}
         for metric in metrics:
             if spread := group.spread(metric):
                 row |= {f"{metric}_mean": spread.mean, f"{metric}_std": spread.deviation}
         rows.append(row)
     figures = (f"{metric}_{part}" for metric in metrics for part in ("mean", "std"))
-    return _written(("group", *CHOICES, "settings", "seeds", *figures), rows)
+    return _written(("group", *CHOICES, "settings", "seeds", *figures, "worse"), rows)
 
 
 def _written(columns: tuple[str, ...], rows: list[Json]) -> bytes:

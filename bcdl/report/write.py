@@ -101,6 +101,7 @@ def _size_charts(groups: list[Group], colours: dict[str, str], gallery: Gallery)
             point = Point(f"{row.number} {row.name}", size.mean, error.mean, row.choices["net"])
             before = row.spread("untuned_bytes"), row.spread("untuned_test_error")
             point = point._replace(
+                worse=bool(row.worse),
                 size_spread=size.deviation or 0,
                 error_spread=error.deviation or 0,
                 method=row.choices["model"] or "trained weights",
@@ -127,6 +128,7 @@ def _size_chart(
         "figure": embedded(size_against_error([*rows, *published], measure=measure)),
         "measure": measure,
         "published": bool(published),
+        "worse": any(point.worse for point in rows),
         "frontier": [rows[point] for edge in edges for point in edge],
     }
 

@@ -18,7 +18,7 @@ def keys(tmp_path):
 
 
 def test_the_tables_hold_the_jobs_figures_and_a_second_call_repeats_no_job(keys, tmp_path):
-    line = ["papers", "nets=[vgg]", "net.widths=[4,4,4]", *keys]
+    line = ["papers", "nets=[vgg]", "net.widths=[4,4,4]", *keys, "allow_worse=true"]
     tables = succeed(*line).partition("Table 1")[2]
     assert "lenet" not in tables
     for name in ("vgg_dense", "vgg_jeffreys", "vgg_horseshoe"):

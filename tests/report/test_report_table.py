@@ -20,6 +20,7 @@ from bcdl.report.jobs import read_jobs
 from bcdl.report.paper import as_latex
 from bcdl.report.results import group, join
 from bcdl.report.spreadsheet import as_csv, summary_as_csv
+from bcdl.report.write import write_report
 
 
 def table(folder):
@@ -192,3 +193,26 @@ def test_a_compression_that_overwrote_a_runs_own_counts_once(tmp_path):
     compressed(job(tmp_path, "compress", prefix="compress.", run=tmp_path, config={"max_bytes": 9}))
     (row,) = table(tmp_path)
     assert row.results[0].settings["max_bytes"] == "9"
+
+
+def test_no_local_path_travels(tmp_path):
+    home, runs = tmp_path / "Ann Private", tmp_path / "Ann Private" / "runs"
+    source = trained(job(home / "elsewhere" / "source", "train"))
+    compressed(job(runs / "small", "compress", run=source, overrides=[f"run='{source}'"]))
+    for name in ("a", "b"):
+        data = {"_target_": "absent.csv", "path": str(home / name / "rows.csv")}
+        typed = [f"data.path='{data['path']}'", "init='../Ann Private/w.pt'", "net.x=/Private/x"]
+        run(runs / name, config={"data": data, "init": str(home / "w.pt")}, overrides=typed)
+    (runs / "a" / "model.bcdl").write_bytes(b"torn")
+    (run(runs / "torn") / "eval.json").write_text("{")
+    cause = (
+        f"There is no file {home}/gone.csv, nor C:\\Users\\Private\\x.csv or /home/Private/y.csv."
+    )
+    job(runs / "failed", "run", status="failed", error=cause, overrides=[f"init='{home}/gone.csv'"])
+    write_report(runs, tmp_path / "out")
+    texts = {path.name: path.read_text("utf-8") for path in (tmp_path / "out").glob("*.*")}
+    for text in texts.values():
+        assert "Private" not in text
+        assert tmp_path.name not in text
+    assert all("data.path=a/rows.csv" in text for text in texts.values())
+    assert "There is no file gone.csv, nor x.csv or y.csv." in texts["results.csv"]

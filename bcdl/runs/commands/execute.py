@@ -10,9 +10,11 @@ from importlib import import_module
 from typing import TypeVar
 
 from bcdl import __version__
-from bcdl.errors import BcdlError, require
+from bcdl.errors import BcdlError, WorseError, require
+from bcdl.model import load
 from bcdl.runs.config.configs import note_edits, source_hashes
 from bcdl.runs.config.memory import enough_memory, smaller_job
+from bcdl.runs.store.folders import WORSE
 from bcdl.runs.store.job import Job
 from bcdl.runs.store.records import now
 from bcdl.runs.terminal import describe
@@ -37,9 +39,14 @@ def led(work: Callable[[], Result]) -> Result | None:
                 team.send(None)
 
 
-def execute(job: Job) -> float:
+def execute(job: Job) -> float | None:
     """Runs the job to its end, and returns its validation error."""
     record = job.record
+    if record.status == "worse":  # another try would end in the same file
+        if not job.config.allow_worse:
+            raise WorseError(str(record.error), load(job.folder / WORSE))
+        job.accept_worse()
+        return record.objective
     record.status, record.error = "running", None
     note_edits(record.source_hashes, job.config, "this job began")
     record.source_hashes = source_hashes(job.config)
@@ -53,7 +60,8 @@ def execute(job: Job) -> float:
         record.status = "interrupted"
         raise
     except Exception as error:
-        record.status, record.error = "failed", describe(error)
+        record.status = "worse" if isinstance(error, WorseError) else "failed"
+        record.error = describe(error)
         raise
     finally:
         record.ended = now()

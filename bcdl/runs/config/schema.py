@@ -127,7 +127,7 @@ KEYS = {
     "inspect": ("file",),
     "export": ("file", "format", "integer", "prefix", "name", "data", "task", *_OUT),
     "report": ("runs", *_OUT),
-    "papers": ("nets", "net", "data", "train", "seed", "device", "threads", "out"),
+    "papers": ("nets", "net", "data", "train", "seed", "device", "threads", "allow_worse", "out"),
 }
 JOBS = ("train", "compress", "eval", "run")  # these keep a record, resume and sweep
 GROUPS = ("model", "net", "data", *OPTIONAL_GROUPS, "experiment")

@@ -12,11 +12,12 @@ from bcdl.runs.terminal import shown
 
 OUTPUTS = Path("outputs")
 
-SPLITS = "splits.npz"
+SPLITS, WORSE = "splits.npz", "worse.bcdl"
 OWN_FILES = ("job.json", "config.yaml", SPLITS)  # of every job, after a guest's prefix
 TRAINED = ("checkpoint.pt", "posterior.npz", "train.json", "tensorboard/events.out.tfevents.*")
 _COMPRESSED = (
     *("tuning.pt", "model.bcdl", "plain.bcdl", "calibrated.bcdl", "tuned.bcdl", "compress.json"),
+    WORSE,  # in place of model.bcdl, unless that is allowed
     *(f"teacher/{name}" for name in (*TRAINED, "config.yaml", SPLITS)),
 )
 # What each job writes besides its record, as glob patterns.

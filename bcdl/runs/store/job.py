@@ -19,12 +19,13 @@ from bcdl.runs.store.folders import (
     OWN_FILES,
     RESULTS,
     SPLITS,
+    WORSE,
     existing,
     refuse_to_delete_input,
     refuse_to_overwrite,
 )
 from bcdl.runs.store.origins import data_name, with_data_of_file
-from bcdl.runs.store.records import JobRecord, now
+from bcdl.runs.store.records import CompressRecord, JobRecord, now
 from bcdl.runs.store.replacing import drafts, files_in, final_place, new_draft, publish
 from bcdl.runs.store.trained import newest_run, trained_run
 from bcdl.runs.terminal import command_line, shown
@@ -123,6 +124,18 @@ class Job:
 
     def save(self) -> None:
         self.record.write(self.file("job.json"))
+
+    def accept_worse(self) -> None:
+        """Finishes a job whose file was refused, with that very file."""
+        write_atomically(self.file("config.yaml"), self._config_text())
+        with suppress(FileNotFoundError):  # it may have been cut off after this
+            (self.folder / WORSE).replace(self.folder / "model.bcdl")
+        require((self.folder / "model.bcdl").exists(), f"{shown(self.folder / WORSE)} is gone.")
+        self.record.status, self.record.error = "finished", None
+        self.record.objective = CompressRecord.read(self.folder / "compress.json").val_error
+        self.save()
+        self.publish()
+        print(f"Accepted {shown(self.home / 'model.bcdl')}, though it is worse than its model.")
 
     def publish(self) -> None:
         """Lets a finished job take the place of what it was to overwrite."""

@@ -62,7 +62,7 @@ class JobRecord(Record):
     """job.json."""
 
     command: str
-    status: Literal["running", "finished", "failed", "interrupted"] = "running"
+    status: Literal["running", "finished", "worse", "failed", "interrupted"] = "running"
     error: str | None = None
     overrides: list[str] = []
     choices: dict[str, str | None] = {}

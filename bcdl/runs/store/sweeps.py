@@ -109,7 +109,7 @@ def refuse_live_jobs(folder: Path) -> None:
 
 
 def _outcome(folder: Path, record: JobRecord) -> list[str]:
-    if record.status != "finished":
+    if record.status not in ("finished", "worse"):
         return ["", "", ""]
     if record.command in ("compress", "run"):
         file = CompressRecord.read(folder / "compress.json")

@@ -44,7 +44,7 @@ def newest_run() -> Path:
     for path in OUTPUTS.rglob("train.json"):
         with suppress(BcdlError, OSError):  # a teacher has no record, and a damaged run no claim
             record = JobRecord.read(path.with_name("job.json"))
-            if record.status == "finished" and final_place(path) == path:
+            if record.status in ("finished", "worse") and final_place(path) == path:
                 finished.append((record.ended or record.started, trained_run(path.parent, "run")))
     require(
         finished, "There is no finished run under ./outputs. Run `bcdl train`, or give run=DIR."
