@@ -126,17 +126,17 @@ class CompressedModel:
         return outputs
 
     def load_into(self, model: Module) -> Module:
-        """Gives `model` every parameter and buffer of a weights-only file, and returns it. If a
-        tensor does not fit, it is named and nothing changes."""
+        """Gives `model` every parameter and buffer of a weights-only file, and returns it in
+        evaluation mode. If a tensor does not fit, it is named and nothing changes."""
         from torch import nn
 
-        from bcdl.capture.state import load_into
+        from bcdl.capture.loading import load_into
         from bcdl.methods.convert import noisy_layers, unwrap
 
         require(isinstance(model, nn.Module), "Pass load_into a torch module, already built.")
         require(not noisy_layers(model), "Load into the plain model, and convert it afterwards.")
         load_into(self.state, unwrap(model))
-        return model
+        return model.eval()
 
     def save(self, path: str | PathLike[str]) -> None:
         write_atomically(Path(path), self.content)

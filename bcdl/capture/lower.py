@@ -12,6 +12,7 @@ from bcdl.capture import check
 from bcdl.capture.calls import Inputs, call, map_tensors, tensors_in
 from bcdl.capture.refusal import NoGraph, no_graph, place, place_of
 from bcdl.capture.rehearsal import Hopeless, Prompter, Rehearsal
+from bcdl.capture.state import require_few_enough_weights
 from bcdl.capture.walk import Walk
 from bcdl.errors import BcdlError, require
 from bcdl.graph import limits
@@ -30,6 +31,7 @@ def lower(model: nn.Module, example: Inputs, signature: Signature | None = None)
     tensors = [_widened(x.detach().cpu()) for x in tensors_in(example)]
     batched = tensors and tensors[0].dim() > (len(tensors) == 1) and len(tensors[0])
     require(batched, "The example must be a batch: pass x[None].")
+    require_few_enough_weights(model)
     plain = freeze(model, prune=False).cpu()
     if any(x is not _widened(x) for x in plain.parameters()):
         plain.float()

@@ -13,6 +13,7 @@ from bcdl.graph import ops
 from bcdl.graph.ops.resampling import Taps
 from bcdl.graph.program import Program
 from bcdl.graph.weights import along_channels
+from bcdl.methods.products import conv2d
 from bcdl.methods.units import spread, taken
 
 _ACTIVATIONS: dict[ops.ActivationKind, Callable[..., Tensor]] = {
@@ -137,9 +138,11 @@ def _convolve(op: ops.Conv, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     (top, bottom), (left, right) = op.padding
     if (top, left) != (bottom, right):
         x, top, left = F.pad(x, (left, right, top, bottom)), 0, 0
-    if x.is_cpu and not torch.compiler.is_exporting():
-        x = x.to(memory_format=torch.channels_last)  # far faster, above all for pooling
-    return F.conv2d(x, weight, bias, op.stride, (top, left), op.dilation, op.groups)
+    geometry = op.stride, (top, left), op.dilation, op.groups
+    if not x.is_cpu or torch.compiler.is_exporting():
+        return F.conv2d(x, weight, bias, *geometry)
+    # Channels last is far faster, above all for pooling.
+    return conv2d(x.to(memory_format=torch.channels_last), weight, bias, *geometry)
 
 
 class ProgramModule(nn.Module):
@@ -164,5 +167,6 @@ class ProgramModule(nn.Module):
             xs[0] = xs[0].reshape(-1, *program.signature.shape).movedim(-1, 1)
         xs[0] = xs[0].reshape(-1, *program.shapes[0])
         ys = program.run(xs, lambda index, values: nodes[index](*values))
-        ys = [y.reshape(-1, *shape) for y, shape in zip(ys, program.output_shapes, strict=True)]
+        shaped = zip(ys, program.output_shapes, strict=True)
+        ys = [y.reshape(-1, *shape).contiguous() for y, shape in shaped]  # not channels last
         return tuple(ys) if len(ys) > 1 else ys[0]

@@ -1,4 +1,4 @@
-"""A module's state dict as a weights-only file's content, and back."""
+"""A module's state dict as a weights-only file's content."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -7,11 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bcdl.codec.state import DTYPES, FLOATS, Entry, Rounded, State
-from bcdl.errors import require
+from bcdl.codec.numbers import blank
+from bcdl.codec.state import DTYPES, Entry, Rounded, State
+from bcdl.codec.tensors import check
+from bcdl.errors import BcdlError, require
+from bcdl.graph.limits import MAX_WEIGHTS
 from bcdl.graph.weights import FloatWeights
+from bcdl.methods.base import NoisyLayer
 
 _SIGNIFICANT_BITS = 11  # of a parameter that is no matrix: as many as float16 has
+_IN_PARTS = "Compress its parts, such as an encoder and a decoder, to a file each."
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
@@ -22,6 +27,7 @@ def state_of(model: nn.Module) -> State:
         not any(isinstance(m, torch.jit.ScriptModule) and m.state_dict() for m in model.modules()),
         "TorchScript hides a module's weights. Compress the module that it was scripted from.",
     )
+    require_few_enough_weights(model)
     tensors, owners = model.state_dict(keep_vars=True), holders(model)
     entries = {name: entry for entry in _entries(tensors) for name in entry.names}
     layers = {}
@@ -31,8 +37,32 @@ def state_of(model: nn.Module) -> State:
             layers[name] = _rounded(places[0][0], entry, entries, tensors)
     require(layers, "This model has no weight matrix, filter or embedding to compress.")
     rounded = set(State(layers, {}).entries)
-    rest = (entry for entry in dict.fromkeys(entries.values()) if entry not in rounded)
-    return State(layers, {entry: _bytes(tensors[entry.names[0]]) for entry in rest})
+    rest = [entry for entry in dict.fromkeys(entries.values()) if entry not in rounded]
+    try:
+        check(State(layers, dict.fromkeys(rest, b"")))
+    except BcdlError as error:
+        raise BcdlError(
+            f"This model is too large for a file. It has {error}. {_IN_PARTS}"
+        ) from error
+    filled = {name: _filled(layer, tensors) for name, layer in layers.items()}
+    return State(filled, {entry: _bytes(tensors[entry.names[0]]) for entry in rest})
+
+
+def require_few_enough_weights(model: nn.Module) -> None:
+    """Reads shapes alone, so it can precede any copy. The model may be converted."""
+    count = sum(
+        {
+            id(parameter): parameter.numel()
+            for module in model.modules()
+            for name, parameter in module.named_parameters(recurse=False)
+            if name == "weight" or not isinstance(module, NoisyLayer)
+            if not nn.parameter.is_lazy(parameter) and _is_matrix(name, parameter)
+        }.values()
+    )
+    require(
+        count <= MAX_WEIGHTS,
+        f"This model has {count:,} weights, and a file holds at most {MAX_WEIGHTS:,}. {_IN_PARTS}",
+    )
 
 
 def holders(model: nn.Module) -> dict[int, list[tuple[nn.Module, str]]]:
@@ -60,55 +90,12 @@ def tensors_of(state: State) -> Iterator[tuple[Entry, Tensor]]:
         yield entry, tensor
 
 
-def load_into(state: State, model: nn.Module) -> None:
-    """Changes nothing unless every tensor fits."""
-    held = model.state_dict(keep_vars=True)
-    entries = {name: entry for entry in state.entries for name in entry.names}
-    remedy = "Build the model as it was when it was compressed."
-    tied: dict[int, str] = {}
-    for name, tensor in held.items():
-        require(name in entries, f"The model has {name}, which the file lacks. {remedy}")
-        entry, kind = entries[name], _dtype(tensor)
-        require(
-            nn.parameter.is_lazy(tensor) or entry.shape == tensor.shape,
-            f"{name} has the shape {entry.shape} in the file, but {_shape(tensor)} in the model. "
-            + remedy,
-        )
-        require(
-            kind == entry.dtype or {kind, entry.dtype} <= {*FLOATS},
-            f"{name} holds {entry.dtype} in the file, but {kind} in the model. {remedy}",
-        )
-        require(
-            not tensor.is_meta,
-            f"{name} is on the meta device, which holds no numbers. Call model.to_empty first.",
-        )
-        twin = tied.setdefault(id(tensor), name)
-        require(
-            twin in entry.names,
-            f"The model ties {name} to {twin}, but the file holds them apart. {remedy}",
-        )
-    missing = next((name for name in entries if name not in held), None)
-    require(missing is None, f"The file has {missing}, which the model lacks. {remedy}")
-    loaded = type(held)((name, t) for entry, t in tensors_of(state) for name in entry.names)
-    for name, tensor in loaded.items():
-        if tensor.is_floating_point() and tensor.dtype != held[name].dtype:
-            # A mask of the lowest float means the same as one of minus infinity.
-            usual = tensor.abs() < torch.finfo(tensor.dtype).max
-            require(
-                tensor[usual].to(held[name].dtype).isfinite().all(),
-                f"{name} holds numbers too large for the model's {_dtype(held[name])}. "
-                f"Load it into a model of {_dtype(tensor)}.",
-            )
-    loaded._metadata = getattr(held, "_metadata", None)  # type: ignore[attr-defined]  # versions
-    model.load_state_dict(loaded)
-
-
 def _entries(tensors: Mapping[str, Tensor]) -> list[Entry]:
     tied = defaultdict(list)
     for name, tensor in tensors.items():
         storable = isinstance(tensor, Tensor) and tensor.layout == torch.strided
         require(
-            storable and _dtype(tensor) in DTYPES,
+            storable and dtype_of(tensor) in DTYPES,
             f"A file holds dense tensors of numbers, and the state dict's {name} is none. "
             "Compress the model as it was before it was quantised or made sparse.",
         )
@@ -117,7 +104,7 @@ def _entries(tensors: Mapping[str, Tensor]) -> list[Entry]:
             f"{name} holds no numbers yet. Load the model's weights, or run it once.",
         )
         place = tensor.data_ptr() if tensor.numel() else name
-        tied[place, tensor.stride(), _dtype(tensor), _shape(tensor)].append(name)
+        tied[place, tensor.stride(), dtype_of(tensor), shape_of(tensor)].append(name)
     return [Entry(tuple(names), dtype, shape) for (*_, dtype, shape), names in tied.items()]
 
 
@@ -131,17 +118,23 @@ def _is_matrix(name: str, tensor: Tensor) -> bool:
 def _rounded(
     owner: nn.Module, entry: Entry, entries: Mapping[str, Entry], tensors: Mapping[str, Tensor]
 ) -> Rounded:
+    """Its weights are blank."""
     path, dot, attribute = entry.names[0].rpartition(".")
     # Hugging Face's Conv1D is a dense layer that keeps its weight as (inputs, outputs).
     transposed = isinstance(owner, _TRANSPOSED) or type(owner).__name__ == "Conv1D"
-    weight = _array(tensors[entry.names[0]])
-    weight = np.ascontiguousarray(weight.swapaxes(0, 1)) if transposed else weight
+    shape = (*entry.shape[1::-1], *entry.shape[2:]) if transposed else entry.shape
     name = path + dot + attribute.replace("weight", "bias")
     bias = entries.get(name)
-    paired = bias and bias.shape == weight.shape[:1] and len(bias.names) == len(entry.names)
-    if paired and isinstance(tensors[name], nn.Parameter):
-        return Rounded(entry, bias, transposed, FloatWeights.of(weight, _array(tensors[name])))
-    return Rounded(entry, None, transposed, FloatWeights.of(weight, np.zeros(0, np.float32)))
+    paired = bias and bias.shape == shape[:1] and len(bias.names) == len(entry.names)
+    bias = bias if paired and isinstance(tensors[name], nn.Parameter) else None
+    return Rounded(entry, bias, transposed, blank(shape, 0))
+
+
+def _filled(layer: Rounded, tensors: Mapping[str, Tensor]) -> Rounded:
+    weight = tensors[layer.weight.names[0]]
+    bias = tensors[layer.bias.names[0]] if layer.bias else torch.zeros(0)
+    weight = weight.transpose(0, 1) if layer.transposed else weight
+    return layer._replace(weights=FloatWeights.of(_array(weight), _array(bias)))
 
 
 def _array(tensor: Tensor) -> np.ndarray:
@@ -163,9 +156,9 @@ def _typed(tensor: Tensor, entry: Entry) -> Tensor:
     return tensor.to(getattr(torch, entry.dtype))
 
 
-def _dtype(tensor: Tensor) -> str:
+def dtype_of(tensor: Tensor) -> str:
     return str(getattr(tensor, "dtype", type(tensor).__name__)).removeprefix("torch.")
 
 
-def _shape(tensor: Tensor) -> tuple[int, ...]:
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
     return () if nn.parameter.is_lazy(tensor) else tuple(tensor.shape)

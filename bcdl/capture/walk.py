@@ -14,6 +14,7 @@ from bcdl.errors import BcdlError, require
 from bcdl.graph import ops
 from bcdl.graph.ops import Shape, canonical
 from bcdl.graph.program import Node, Program, Signature
+from bcdl.torch_internals import default_arguments
 
 
 class Walk:
@@ -94,8 +95,7 @@ class Walk:
     def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Traced | list[Traced]:
         name = _name(node)
         require(name in RULES and str(node.target).startswith(("aten.", "bcdl.")), UNKNOWN_OP)
-        parameters = node.target._schema.arguments  # type: ignore[union-attr]
-        given = {parameter.name: parameter.default_value for parameter in parameters}
+        given = default_arguments(node.target)
         given |= dict(zip(given, args, strict=False)) | kwargs
         results = (
             node.meta["val"] if isinstance(node.meta["val"], tuple | list) else [node.meta["val"]]

@@ -43,7 +43,6 @@ class NoisyLayer(nn.Module):
 
     settles_at = 0.0  # the share of the run that early stopping must wait for
     is_last = False  # whether the net calls no Linear or Conv after it; `convert` sets it
-    called = False  # whether training has called it
     _was_frozen = False
     _joins: ClassVar[bool] = False  # whether `joint_kl` was written for this class's `kl`
 
@@ -58,7 +57,6 @@ class NoisyLayer(nn.Module):
         self.product = Product.of(layer)
         self.steps = 0  # optimiser steps so far
         self.total_steps = 1  # the length of the run; `convert` sets it
-        self.legacy_options: dict[str, Any] = {}  # those that `legacy=True` would have given it
         self.live: tuple[Tensor, Tensor, int] | None = None  # set while dead units are aside
         own = [mean for mean in (self.weight, self.bias) if mean is not None]
         hollow = {id(mean): nn.Parameter(mean.detach().to("meta")) for mean in own}
@@ -118,8 +116,6 @@ class NoisyLayer(nn.Module):
         if not self.training or self.held:
             posterior = self.posterior()
             return self.product(x, posterior.mean, posterior.bias)
-        if not (self.called or torch.compiler.is_compiling()):
-            self.called = True
         if not (x.is_cpu and x.dim() == 4 and self.product.spatial_axes == 2):
             return self._sample_live(x)
         # Channels last is far faster on a CPU. A caller with another layout may `view` the result.

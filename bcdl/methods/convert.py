@@ -2,7 +2,6 @@
 
 import inspect
 import pkgutil
-import warnings
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from importlib import import_module
@@ -10,19 +9,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 import bcdl.methods
 from bcdl.errors import BcdlError, require, suggest
 from bcdl.methods.base import NoisyLayer, total_kl
-from bcdl.methods.copying import copy_of
+from bcdl.methods.copying import copy_of, deep_copy
 from bcdl.methods.none import NoneLayer
 from bcdl.methods.products import Plain
 from bcdl.methods.usage import Example, Usage
+from bcdl.torch_internals import COMPILED, AttentionProjection, has_forward_hooks, remove_pre_hook
 
 Options = Mapping[str, Any]
-
-_STEPS_TO_BE_CALLED = 10  # even a layer that training skips at random has been called by then
 
 
 def convert(
@@ -34,7 +31,6 @@ def convert(
     per_layer: Mapping[str, Options] | None = None,
     total_steps: int = 1000,
     example_input: Example | None = None,
-    legacy: bool = False,
     **options: Any,
 ) -> nn.Module:
     """A copy of `net` whose Linear and Conv layers train with `method`, from the same outputs.
@@ -45,44 +41,58 @@ def convert(
         per_layer: Options that differ on the layers that each name or pattern matches.
         total_steps: The optimiser steps that training will take, for methods that ramp up.
         example_input: A batch, as a tensor, a tuple or a dict of keywords. It shows in which order
-            the layers are called, and whose weights are read directly. Without it, the code does.
-        legacy: Takes the layers in the order of their definition, and gives the method to tied and
-            directly read ones too. Checkpoints from before this option existed were built so.
+            the layers are called, and whose weights are read directly. Without it, the order
+            is that of definition, and a net that reads a weight is refused at its first call.
         options: The method's own, for every layer.
     """
-    kind = method_named(method) if isinstance(method, str) else method
     require(isinstance(net, nn.Module), f"Pass a torch module, not a {type(net).__name__}.")
-    model = copy_of(unwrap(net))
-    require(not noisy_layers(model), "This model is already converted.")
+    require(not noisy_layers(net), "This model is already converted.")
+    kind = method_named(method) if isinstance(method, str) else method
+    usage = Usage.of(unwrap(net), example_input)
+    options |= {"layers": layers, "first_layer": first_layer, "per_layer": per_layer}
+    model = convert_by(usage, unwrap(net), kind, **options)
+    require(
+        _scaling_layers(model) or not _has_posterior(kind),
+        "Every layer to convert has tied or directly read weights, which this method cannot scale "
+        "or prune. Choose other layers, or a method such as inverted_dropout.",
+    )
+    for layer in noisy_layers(model).values():
+        layer.total_steps = max(1, total_steps)
+    if example_input is None and not isinstance(model, NoisyLayer) and _scaling_layers(model):
+        model.register_forward_pre_hook(_refuse_direct_reads, with_kwargs=True)
+    return model
+
+
+def convert_by(
+    usage: Usage,
+    net: nn.Module,
+    kind: type[NoisyLayer],
+    /,
+    *,
+    layers: str | Iterable[str] | None = None,
+    first_layer: Options | None = None,
+    per_layer: Mapping[str, Options] | None = None,
+    **options: Any,
+) -> nn.Module:
+    """`convert`, for a net whose use of its layers is known."""
+    model = copy_of(net)
     plain = {name: module for name, module in model.named_modules() if _convertible(module)}
     require(plain, "This model has no Linear, Conv1d or Conv2d layer to convert.")
 
     patterns = ["*"] if layers is None else [layers] if isinstance(layers, str) else layers
     chosen = {name: dict(options) for pattern in patterns for name in _matching(pattern, plain)}
     require(chosen, "layers is empty, so there is nothing to convert.")
-    usage = Usage.as_defined(model) if legacy else Usage.of(model, example_input)
     order = [name for name in dict.fromkeys([*usage.order, *plain]) if name in plain]
+    chosen.get(order[0], {}).update(kind.first_layer if first_layer is None else first_layer)
+    for pattern, special in (per_layer or {}).items():
+        for name in _matching(pattern, chosen):
+            chosen[name].update(special)
 
-    def options_if_first(first: str) -> dict[str, dict[str, Any]]:
-        by_layer = {name: dict(options) for name in chosen}
-        by_layer.get(first, {}).update(kind.first_layer if first_layer is None else first_layer)
-        for pattern, special in (per_layer or {}).items():
-            for name in _matching(pattern, chosen):
-                by_layer[name].update(special)
-        return by_layer
-
-    chosen, as_defined = options_if_first(order[0]), options_if_first(next(iter(plain)))
     wrapped = {name: _wrap(kind, name, plain[name], own) for name, own in chosen.items()}
-    exposed = usage.exposed if _has_posterior(kind) else set()
-    wrapped |= {name: _wrap(NoneLayer, name, plain[name], {}) for name in exposed & set(chosen)}
-    if exposed >= set(chosen):
-        warnings.warn(
-            "Every layer to convert has tied or directly read weights, so all train without noise.",
-            stacklevel=2,
-        )
+    exposed = usage.exposed & set(chosen) if _has_posterior(kind) else set()
+    wrapped |= {name: _wrap(NoneLayer, name, plain[name], {}) for name in exposed}
     for name, layer in wrapped.items():
-        layer.total_steps, layer.is_last = max(1, total_steps), name == usage.order[-1]
-        layer.legacy_options = as_defined[name]
+        layer.is_last = name == usage.order[-1]
     model = _substitute(model, {plain[name]: layer for name, layer in wrapped.items()})
     kind.adapt(model, {name: wrapped[name] for name in order if name in chosen.keys() - exposed})
     for name, layer in wrapped.items():
@@ -100,26 +110,10 @@ def kl(model: nn.Module) -> Tensor:
 @torch.no_grad()
 def constrain(model: nn.Module) -> None:
     """Call after each optimiser step. It caps variances, and moves ramps along."""
-    layers = _converted(model)
-    for layer in layers:
+    for layer in _converted(model):
         layer.steps += 1
         if not layer.held:
             layer.constrain()
-    if layers[0].steps == _STEPS_TO_BE_CALLED and any(layer.called for layer in layers):
-        _warn_of_uncalled(model)
-
-
-def _warn_of_uncalled(model: nn.Module) -> None:
-    if names := [
-        name
-        for name, layer in noisy_layers(model).items()
-        if _has_posterior(type(layer)) and not (layer.called or layer.held)
-    ]:
-        warnings.warn(
-            f"Training has not called {', '.join(names)}. If the net reads their weights directly, "
-            "its results are wrong: give convert an example_input, or leave them out of layers.",
-            stacklevel=4,
-        )
 
 
 @torch.no_grad()
@@ -140,7 +134,27 @@ def freeze(model: nn.Module, *, prune: bool = True) -> nn.Module:
             # Every module that shares this parameter then gets the same copy.
             if source is not None and torch.equal(mean, source):
                 setattr(plain, key, replacements.setdefault(id(source), mean))
-    return copy_of(model, replacements).eval()
+    frozen = copy_of(model, replacements).eval()
+    for module in frozen.modules():
+        remove_pre_hook(module, _refuse_direct_reads)
+    return frozen
+
+
+def _refuse_direct_reads(model: nn.Module, args: Any, kwargs: Any) -> None:
+    """A hook by which the first call stands in for the example that `convert` was not given."""
+    if torch.compiler.is_compiling():
+        return
+    try:
+        read = Usage.seen(freeze(model, prune=False), *deep_copy((args, kwargs))).exposed
+    except Exception:  # the call itself will show what is wrong with its arguments
+        read = set()
+    names = ", ".join(name for name in _scaling_layers(model) if name in read)
+    require(
+        not names,
+        f"The net reads the weights of {names} directly, and would miss their scales and pruning. "
+        "Give convert an example_input, or leave those out of layers.",
+    )
+    remove_pre_hook(model, _refuse_direct_reads)
 
 
 def _zero_dead(plain: Plain, layer: NoisyLayer) -> None:
@@ -158,7 +172,7 @@ def unwrap(model: nn.Module) -> nn.Module:
     """The model inside DataParallel, DistributedDataParallel and torch.compile."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrap(model.module)
-    return unwrap(model.get_submodule("_orig_mod")) if hasattr(model, "_orig_mod") else model
+    return unwrap(model.get_submodule(COMPILED)) if hasattr(model, COMPILED) else model
 
 
 def method_named(name: str) -> type[NoisyLayer]:
@@ -184,12 +198,15 @@ def _has_posterior(kind: type[NoisyLayer]) -> bool:
     return kind.posterior is not NoisyLayer.posterior
 
 
+def _scaling_layers(model: nn.Module) -> list[str]:
+    return [name for name, layer in noisy_layers(model).items() if _has_posterior(type(layer))]
+
+
 def _convertible(module: nn.Module) -> bool:
     # A subclass with its own forward may compute anything, so it stays as it is.
     forwards = (nn.Linear.forward, nn.Conv1d.forward, nn.Conv2d.forward)
     # So does the projection inside attention, which reads its weight and never calls it.
-    inside_attention = isinstance(module, NonDynamicallyQuantizableLinear)
-    return type(module).forward in forwards and not inside_attention
+    return type(module).forward in forwards and not isinstance(module, AttentionProjection)
 
 
 def _matching(pattern: str, names: Iterable[str]) -> list[str]:
@@ -212,7 +229,7 @@ def _wrap(kind: type[NoisyLayer], name: str, layer: Any, options: Options) -> No
             "pruning or weight_norm permanent, as prune.remove does. Or leave it out of layers.",
         )
         require(
-            not (layer._forward_hooks or layer._forward_pre_hooks),
+            not has_forward_hooks(layer),
             "it has a forward hook, which would be lost. Register hooks after converting.",
         )
         noisy = kind(layer, **options).train(layer.training)

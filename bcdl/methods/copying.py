@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from types import CellType, FunctionType, MethodType
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
@@ -12,13 +12,19 @@ from torch.overrides import TorchFunctionMode
 
 from bcdl.errors import BcdlError
 
+Held = TypeVar("Held")
+
+
+def deep_copy(value: Held, copies: dict[int, Any] | None = None) -> Held:
+    with _DetachComputed():
+        return copy.deepcopy(value, copies)
+
 
 def copy_of(model: nn.Module, replacements: dict[int, Any] | None = None) -> nn.Module:
     """A deep copy, with `replacements[id(part)]` in place of a part, which is then not copied."""
     copies = {} if replacements is None else replacements
     try:
-        with _DetachComputed():
-            model = copy.deepcopy(model, copies)
+        model = deep_copy(model, copies)
     except (RuntimeError, TypeError) as error:
         raise BcdlError(
             f"This model cannot be copied: {error}. Remove that attribute for this call."

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from bcdl.methods.gaussian import quick_exp
 from bcdl.methods.products import widened
+from bcdl.torch_internals import flatten_tensors, unflatten_tensors
 
 _K1, _K2, _K3 = 0.63576, 1.87320, 1.48695
 _EPSILON = 1e-8  # keeps log alpha finite where a mean is exactly 0
@@ -64,7 +64,7 @@ def _summed(formula: _Formula, moments: Sequence[Tensor]) -> Tensor:
 
 
 def _end_to_end(pairs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    return _flatten_dense_tensors(pairs[::2]), _flatten_dense_tensors(pairs[1::2])
+    return flatten_tensors(pairs[::2]), flatten_tensors(pairs[1::2])
 
 
 class _Summed(torch.autograd.Function):
@@ -81,6 +81,6 @@ class _Summed(torch.autograd.Function):
         if torch.is_grad_enabled():  # a second derivative needs slopes that autograd has recorded
             _, to_mean, to_log_var = ctx.formula(*_end_to_end(pairs))
         grads: list[Any] = [None, *pairs]
-        grads[1::2] = _unflatten_dense_tensors(to_mean * grad, pairs[::2])
-        grads[2::2] = _unflatten_dense_tensors(to_log_var * (grad / 2), pairs[1::2])
+        grads[1::2] = unflatten_tensors(to_mean * grad, pairs[::2])
+        grads[2::2] = unflatten_tensors(to_log_var * (grad / 2), pairs[1::2])
         return tuple(grads)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from bcdl.errors import require
 from bcdl.methods.products import Product, widened
+from bcdl.torch_internals import onednn_linear
 
 INITIAL_LOG_VAR = -9.0
 _MIN_VARIANCE = 1e-12  # the root has no gradient at 0, which an all-zero input reaches
@@ -106,7 +107,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     large = x.numel() * len(weight) >= _ONEDNN_MULTIPLY_ADDS
     suits = _ONEDNN and large and x.is_cpu and x.dtype == torch.float32
     if suits and not (torch.is_grad_enabled() or _overlaps(x) or _overlaps(weight)):
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return onednn_linear(x, weight, bias)
     return F.linear(x, weight, bias)
 
 

@@ -28,7 +28,7 @@ class Product:
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if not self.spatial_axes:
             return F.linear(x, weight, bias)
-        conv = F.conv1d if self.spatial_axes == 1 else F.conv2d
+        conv = F.conv1d if self.spatial_axes == 1 else conv2d
         if self.padding_mode == "zeros":
             return conv(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
         padded = F.pad(x, self._margins(weight.shape[2:]), self.padding_mode)
@@ -46,6 +46,22 @@ class Product:
         else:
             totals = [2 * each for each in self.padding]
         return [margin for total in totals[::-1] for margin in (total // 2, total - total // 2)]
+
+
+def conv2d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: tuple[int, ...],
+    padding: tuple[int, ...] | int | str,
+    dilation: tuple[int, ...],
+    groups: int,
+) -> Tensor:
+    """`F.conv2d` that is safe channels last. There, oneDNN's AVX2 kernel for a strided 1 x 1 filter
+    writes past its buffer if there are few channels. Skipping the pixels first gives the same."""
+    if weight.shape[2:] == (1, 1) and stride != (1, 1) and padding in (0, (0, 0), "valid"):
+        x, stride = x[..., :: stride[0], :: stride[1]], (1, 1)
+    return F.conv2d(x, weight, bias, stride, padding, dilation, groups)
 
 
 def widened(x: Tensor) -> Tensor:

@@ -6,7 +6,6 @@ from typing import Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from bcdl.errors import require
 from bcdl.methods.base import NoisyLayer, Posterior
@@ -19,6 +18,7 @@ from bcdl.methods.gaussian import (
     noise_like,
 )
 from bcdl.methods.products import Plain
+from bcdl.torch_internals import BatchNorm
 
 
 class ScaleMixture(NoisyLayer):
@@ -62,7 +62,7 @@ class ScaleMixture(NoisyLayer):
     @classmethod
     def adapt(cls, model: nn.Module, layers: dict[str, NoisyLayer]) -> None:
         # BatchNorm would undo a scale on the outputs before it, and the net's own outputs stay.
-        normalised = any(isinstance(module, _BatchNorm) for module in model.modules())
+        normalised = any(isinstance(module, BatchNorm) for module in model.modules())
         for layer in layers.values():
             assert isinstance(layer, ScaleMixture)
             layer.normalised = normalised

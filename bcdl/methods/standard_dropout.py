@@ -7,11 +7,9 @@ from bcdl.methods.base import Posterior
 from bcdl.methods.dropout import FixedRateLayer, keep_mask
 from bcdl.methods.products import Plain
 
-_USUAL_P = 0.5
-
 
 class StandardDropoutLayer(FixedRateLayer):
-    def __init__(self, layer: Plain, p: float = _USUAL_P) -> None:
+    def __init__(self, layer: Plain, p: float = 0.5) -> None:
         super().__init__(layer, p)
         # Undoes the scaling in testing. Not in place: another module may share the weight.
         self.weight = nn.Parameter(layer.weight.detach() / (1 - p), layer.weight.requires_grad)
@@ -23,12 +21,10 @@ class StandardDropoutLayer(FixedRateLayer):
         return Posterior(self.weight * (1 - self.p), self.bias)
 
     def get_extra_state(self) -> Tensor:
-        """The weight's scale depends on p, so a checkpoint states it. An old one does not."""
+        """The weight's scale depends on p, so a checkpoint states it. Version 1 did not."""
         return torch.tensor([self.steps, self.p], dtype=torch.float64)
 
     def set_extra_state(self, state: Tensor) -> None:
-        steps, p = (
-            state.tolist() if state.dim() else (state, self.legacy_options.get("p", _USUAL_P))
-        )
+        steps, p = state.tolist() if state.dim() else (state, self.p)
         self.steps = int(steps)
         self.weight.data *= (1 - p) / (1 - self.p)

@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from bcdl.capture.calls import judged, map_tensors
+from bcdl.capture.calls import judged, map_tensors, tensors_in
 from bcdl.data.examples import Examples
 from bcdl.errors import BcdlError
 from bcdl.methods.base import NoisyLayer, is_log_variance, total_kl
@@ -193,11 +194,26 @@ def _takes_channels_last(model: nn.Module, examples: Examples) -> bool:
         return False
     try:
         x, _ = replace(examples, channels_last=True).batch(slice(0, 2))
-        copy.deepcopy(model).train()(x)
+        with _NoStridedPointwise():
+            copy.deepcopy(model).train()(x)
         freeze(model, prune=False)(x)
     except RuntimeError:
         return False
     return True
+
+
+class _NoStridedPointwise(TorchFunctionMode):
+    """Refuses the convolutions that `products.conv2d` avoids, which an unconverted layer makes."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        y = func(*args, **kwargs or {})
+        if func in (torch.conv2d, torch.conv_transpose2d):
+            x, weight, *_ = tensors_in((args, kwargs))
+            if weight.shape[2:] == (1, 1) and x.shape[-2:] != y.shape[-2:]:
+                raise RuntimeError("unsafe channels last")
+        return y
 
 
 def _kinds_of_parameter(model: nn.Module) -> tuple[list[nn.Parameter], ...]:

@@ -3,11 +3,11 @@ each of its layers comes out too small, and a deep one loses several points."""
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from bcdl.data.examples import Examples
 from bcdl.methods.copying import copy_of
 from bcdl.tasks.task import Task
+from bcdl.torch_internals import BatchNorm
 from bcdl.training.metrics import evaluate
 
 _BATCHES, _LARGEST_BATCH = 32, 128
@@ -17,12 +17,12 @@ _BATCHES, _LARGEST_BATCH = 32, 128
 def with_quiet_norms(model: nn.Module, train: Examples, val: Examples, task: Task) -> nn.Module:
     """A copy whose statistics are measured without noise, if that has the lower validation loss.
     Else the model itself. The copy is not for sampling."""
-    if not any(isinstance(module, _BatchNorm) for module in model.modules()):
+    if not any(isinstance(module, BatchNorm) for module in model.modules()):
         return model
     quiet = copy_of(model).eval()
     for norm in quiet.modules():
         # The first batch then replaces the statistics, and a norm that is never called keeps them.
-        if isinstance(norm, _BatchNorm) and norm.num_batches_tracked is not None:
+        if isinstance(norm, BatchNorm) and norm.num_batches_tracked is not None:
             norm.num_batches_tracked.zero_()
             norm.momentum, norm.training = None, True
     order = torch.randperm(len(train), generator=torch.Generator().manual_seed(0))

@@ -1,4 +1,4 @@
-"""The optimiser of a round. By default it is fused AdamW, through the private name of torch's
+"""The optimiser of a round. By default it is fused AdamW, by a direct call of torch's
 kernel, as the checks in `optimizer.step()` cost a small net as much as the update does."""
 
 from collections.abc import Callable, Iterable
@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from bcdl.torch_internals import foreach_add_, fused_adamw_
 
 Rule = Callable[[list[dict[str, Any]]], torch.optim.Optimizer]  # such as torch.optim.SGD
 
@@ -63,8 +65,8 @@ class Optimizer:
             return
         states = [self.state[p] or self._first_state(p) for p in parameters]
         steps = [state["step"] for state in states]
-        torch._foreach_add_(steps, _ONE, alpha=1)
-        torch._fused_adamw_(
+        foreach_add_(steps, _ONE, alpha=1)
+        fused_adamw_(
             parameters,
             [parameter.grad for parameter in parameters],
             [state["exp_avg"] for state in states],

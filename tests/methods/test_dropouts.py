@@ -58,9 +58,8 @@ def test_the_pixels_have_their_own_rate():
     assert [layer.p for layer in model] == [0.2, 0.5]
 
 
-@pytest.mark.filterwarnings("ignore:Every layer to convert")
 def test_standard_dropout_does_not_scale_a_shared_weight_twice():
-    net, x = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)).eval(), torch.randn(2, 3)
+    net, x = nn.Sequential(*(nn.Linear(3, 3) for _ in range(3))).eval(), torch.randn(2, 3)
     net[1].weight = net[0].weight
     torch.testing.assert_close(convert(net, "standard_dropout")(x), net(x))
 

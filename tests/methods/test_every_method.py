@@ -180,7 +180,7 @@ class Recording(TorchDispatchMode):
 
 
 def test_a_step_can_be_captured_once_and_replayed(method):
-    model, x = convert(small_net(), method, total_steps=4), batch()
+    model, x = convert(small_net(), method, total_steps=4, example_input=batch()), batch()
     addresses = [tensor.data_ptr() for tensor in (*model.parameters(), *model.buffers())]
     with Recording() as first:
         model(x).sum() + kl(model)

@@ -1,13 +1,18 @@
 """Nets that call their layers out of order, read their weights, or tie them."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import bcdl
-from bcdl.methods.convert import noisy_layers
+from bcdl.methods.convert import convert_by, noisy_layers
 from bcdl.methods.none import NoneLayer
+from bcdl.methods.sparse_vd import SparseVdLayer
+from bcdl.methods.usage import Usage
 
 SCALING = ["bayes_compression", "standard_dropout"]
 
@@ -21,15 +26,6 @@ class Backwards(nn.Module):
     def forward(self, x, gain=1.0):
         self.calls += 1
         return self.head(self.stem(x + torch.randn(()))) * gain
-
-
-class Branching(nn.Module):
-    def __init__(self, inner):
-        super().__init__()
-        self.inner = inner
-
-    def forward(self, x):
-        return self.inner(x if x.sum() > 0 else -x)
 
 
 class Reader(nn.Module):
@@ -62,7 +58,7 @@ def without_method(model):
 X = torch.ones(2, 4, 5)
 
 
-@pytest.mark.parametrize("example", [None, X, (X, 2.0), {"x": X, "gain": 2.0}])
+@pytest.mark.parametrize("example", [X, (X, 2.0), {"x": X, "gain": 2.0}])
 def test_first_and_last_go_by_the_order_of_calls(example):
     net, state = Backwards(), torch.get_rng_state()
     model = bcdl.convert(net, "inverted_dropout", example_input=example)
@@ -73,24 +69,24 @@ def test_first_and_last_go_by_the_order_of_calls(example):
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_a_module_that_cannot_be_traced_spoils_no_other():
-    assert bcdl.convert(Branching(Backwards()), "inverted_dropout").inner.stem.p == 0.2
+def test_without_an_example_the_order_is_that_of_definition():
+    model = bcdl.convert(Backwards(), "inverted_dropout")
+    assert (model.stem.p, model.head.p) == (0.5, 0.2)
 
 
-def test_an_old_checkpoint_of_standard_dropout_predicts_the_same_without_legacy():
-    old = bcdl.convert(Backwards(), "standard_dropout", legacy=True).eval()
-    state = {k: torch.tensor(0) if "extra" in k else v for k, v in old.state_dict().items()}
-    for saved in (state, old.state_dict()):
-        new = bcdl.convert(Backwards(), "standard_dropout", example_input=X).eval()
+def test_a_checkpoint_of_standard_dropout_predicts_the_same_in_either_order():
+    old = bcdl.convert(Backwards(), "standard_dropout")
+    first = {k: torch.tensor(0) if "extra" in k else v for k, v in old.state_dict().items()}
+    for saved, example in ((first, None), (old.state_dict(), X)):
+        new = bcdl.convert(Backwards(), "standard_dropout", example_input=example)
         new.load_state_dict(saved)
         torch.testing.assert_close(*(bcdl.freeze(model).state_dict() for model in (new, old)))
 
 
-def test_legacy_goes_by_the_order_of_definition_and_spares_no_layer():
-    model = bcdl.convert(Backwards(), "inverted_dropout", example_input=X, legacy=True)
-    assert (model.stem.p, model.head.p) == (0.5, 0.2)
-    assert bcdl.convert(Backwards(), legacy=True).head.by_outputs
-    assert not without_method(bcdl.convert(Reader(), legacy=True))
+def test_runs_of_version_1_spare_no_layer():
+    net = Reader()
+    net.read.weight = net.both.weight
+    assert not without_method(convert_by(Usage.as_defined(net), net, SparseVdLayer))
 
 
 def test_an_example_that_does_not_fit_is_explained():
@@ -100,24 +96,43 @@ def test_an_example_that_does_not_fit_is_explained():
 
 @pytest.mark.parametrize("name", SCALING)
 @pytest.mark.parametrize("kind", [Reader, BranchingReader])
-@pytest.mark.parametrize("shown", [False, True])
-def test_a_layer_whose_weight_is_read_trains_without_the_method(name, kind, shown, scatter):
+def test_a_layer_whose_weight_is_read_trains_without_the_method(name, kind, scatter):
     net, x = kind().eval(), torch.randn(3, 4)
-    model = bcdl.convert(net, name, example_input=x if shown else None)
+    model = bcdl.convert(net, name, example_input=x)
     assert without_method(model) == ["read", "both"]
     torch.testing.assert_close(model(x), net(x))
     torch.testing.assert_close(scatter(model)(x), bcdl.freeze(model, prune=False)(x))
 
 
-def test_a_read_that_only_an_example_shows_is_warned_of():
-    net, x = HiddenReader([nn.Linear(4, 4), nn.Linear(4, 4)]), torch.randn(3, 4)
-    assert without_method(bcdl.convert(net, example_input=x)) == ["1"]
-    model = bcdl.convert(net)
-    model(x)
-    for _ in range(9):
-        bcdl.constrain(model)
-    with pytest.warns(UserWarning, match="has not called 1"):
-        bcdl.constrain(model)
+@pytest.mark.parametrize(
+    ("net", "read", "others"),
+    [
+        (Reader(), "read, both", "called"),
+        (HiddenReader([nn.Linear(4, 4), nn.Linear(4, 4)]), "1", "0"),
+    ],
+)
+def test_without_an_example_a_read_is_refused_at_the_first_call(net, read, others):
+    model, x = bcdl.convert(net), torch.randn(3, 4)
+    for each in (model, model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        with pytest.raises(bcdl.BcdlError, match=f"weights of {read} directly.*example_input"):
+            each(x)
+    assert bcdl.convert(net, layers=others)(x).shape == (3, 4)
+
+
+def test_the_first_call_is_like_any_other():
+    class Consuming(Backwards):
+        def forward(self, x, cache):
+            cache.append(x.mul_(2))
+            return super().forward(x)
+
+    model, seen = bcdl.convert(Consuming()), []
+    assert not bcdl.freeze(model)._forward_pre_hooks
+    for _ in range(2):
+        torch.manual_seed(0)
+        seen.append(model(X.clone().requires_grad_() * 1, cache=(cache := [])))
+        assert len(cache) == 1
+    assert torch.equal(*seen)
+    assert (model.calls, model._forward_pre_hooks) == (2, {})
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
@@ -147,8 +162,8 @@ def test_tied_weights_stay_tied(method, scatter):
     torch.testing.assert_close(own(x), model(x))
 
 
-def test_a_net_with_nothing_left_for_the_method_is_warned_of():
+def test_a_net_with_nothing_left_for_the_method_is_refused():
     net = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
     net[1].weight = net[0].weight
-    with pytest.warns(UserWarning, match="all train without noise"):
-        assert bcdl.kl(bcdl.convert(net)) == 0
+    with pytest.raises(bcdl.BcdlError, match="Every layer to convert has tied"):
+        bcdl.convert(net)

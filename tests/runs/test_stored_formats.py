@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from functools import wraps
 from pathlib import Path
 
 import numpy as np
@@ -102,15 +101,9 @@ def test_a_job_stopped_in_tuning_resumes(version):
 
 def test_a_net_is_rebuilt_as_the_release_that_trained_it_built_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    legacy = []
-
-    @wraps(build.convert)
-    def convert(*args, **options):
-        legacy.append(options["legacy"])
-        return convert.__wrapped__(*args, **options)
-
-    monkeypatch.setattr(build, "convert", convert)
+    watched, watch = [], build.Usage.of
+    monkeypatch.setattr(build.Usage, "of", lambda *args: watched.append(args) or watch(*args))
     net = ("net=lenet5", "net.widths=[4,6,16]", "data.limit=9", "train.epochs=0")
     succeed("train", *net, f"init={FIXTURES / 'v1' / 'run'}", "out=new")
     succeed("eval", "run=new")
-    assert legacy == [True, False, False]
+    assert len(watched) == 2  # the new run and its evaluation, and not the run of version 1

@@ -14,7 +14,8 @@ from bcdl import users_code
 from bcdl.data.dataset import Dataset
 from bcdl.errors import BcdlError, printable, require
 from bcdl.methods.base import NoisyLayer
-from bcdl.methods.convert import convert, freeze, noisy_layers
+from bcdl.methods.convert import convert, convert_by, freeze, noisy_layers
+from bcdl.methods.usage import Usage
 from bcdl.nets.listening import Listening
 from bcdl.nets.shapes import UNKNOWN_OUTPUTS, takes_integers
 from bcdl.nets.standardised import Standardised, standardised
@@ -142,7 +143,10 @@ def _converted(net: nn.Module, config: Config, example: Tensor, key: str) -> nn.
         name: checked(special, own, f"{key}.per_layer.{name}.")
         for name, special in per_layer.items()
     }
-    return convert(net, method, example_input=example, legacy=config.version == 1, **options)
+    if config.version < 3:  # as stored: version 1 spares no tied layer, and 2 may spare them all
+        usage = Usage.as_defined(net) if config.version == 1 else Usage.of(net, example)
+        return convert_by(usage, net, method, **options)
+    return convert(net, method, example_input=example, **options)
 
 
 def _own_method(source: str | None) -> type[NoisyLayer]:

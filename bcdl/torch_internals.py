@@ -1,0 +1,48 @@
+"""All that bcdl takes from torch's private names. When a new torch breaks one, it is here."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+
+BatchNorm = _BatchNorm  # of any number of axes, lazy or synchronised
+AttentionProjection = NonDynamicallyQuantizableLinear
+COMPILED = "_orig_mod"  # the child in which torch.compile keeps its module
+
+# One call each, where public ones take a call for every tensor or check their arguments anew.
+flatten_tensors, unflatten_tensors = _flatten_dense_tensors, _unflatten_dense_tensors
+foreach_add_, fused_adamw_ = torch._foreach_add_, torch._fused_adamw_
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """It has no gradient."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def default_arguments(op: Any) -> dict[str, Any]:
+    """Each parameter of an ATen operator, in order, with its default."""
+    return {parameter.name: parameter.default_value for parameter in op._schema.arguments}
+
+
+def set_tensor(module: nn.Module, name: str, tensor: Tensor) -> None:
+    """`setattr` that also puts a computed tensor in a parameter's place, as `functional_call` does
+    for the length of one call."""
+    if name in module._parameters:
+        module._parameters[name] = tensor  # type: ignore[assignment]
+    else:
+        setattr(module, name, tensor)
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def remove_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
+    """Unlike a hook's handle, this works on a copy of the module."""
+    for key in [key for key, held in module._forward_pre_hooks.items() if held is hook]:
+        del module._forward_pre_hooks[key]
+        module._forward_pre_hooks_with_kwargs.pop(key, None)
