@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from bcdl.codec import file
 from bcdl.codec.state import State
 from bcdl.data.columns import matrix
-from bcdl.data.usual import unusual
+from bcdl.data.usual import suspicion
 from bcdl.errors import BcdlError, FormatError, require
 from bcdl.foreign import other_kind
 from bcdl.graph import interpreter
@@ -120,10 +120,10 @@ class CompressedModel:
         )
         given += [keywords[key] for key in wanted if keywords]
         batches = list(map(_floats, given))
-        outputs = interpreter.predict(program, *batches)
-        if warning := unusual(batches[0], signature):
+        program.check_batches([batch.shape for batch in batches])
+        if warning := suspicion(batches[0], program):
             warnings.warn(warning, stacklevel=2)
-        return outputs
+        return interpreter.predict(program, *batches)
 
     def load_into(self, model: Module) -> Module:
         """Gives `model` every parameter and buffer of a weights-only file, and returns it in
@@ -161,7 +161,7 @@ class CompressedModel:
         firmware = Firmware(
             with_ranges(program, batch.astype(np.uint8) if is_bytes else batch), self.content
         )
-        if warning := unusual(batch, program.signature) or unfaithful(firmware.twin, batch):
+        if warning := suspicion(batch, program) or unfaithful(firmware.twin, batch):
             warnings.warn(warning, stacklevel=2)
         return firmware
 

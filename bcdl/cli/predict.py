@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from bcdl.data.inputs import read_inputs
-from bcdl.data.usual import unusual
+from bcdl.data.usual import suspicion
 from bcdl.errors import printable, require
 from bcdl.graph import interpreter
 from bcdl.graph.program import Program
@@ -28,7 +28,7 @@ def main(config: Config) -> None:
     batches = read_inputs(shortened(str(config.input)), program.signature, _warn, config.decimal)
     for names, examples in batches:
         batch = examples.astype(np.float32)
-        if not warned and (warning := unusual(batch, program.signature)):
+        if not warned and (warning := suspicion(batch, program)):
             _warn(warning)
             warned = True
         outputs = interpreter.predict(program, batch)

@@ -8,12 +8,11 @@ from math import prod
 import numpy as np
 from numpy.typing import DTypeLike
 
-from bcdl.data.wording import listed
 from bcdl.errors import require
 
 IN_MEMORY_BYTES = 1 << 28
 _CHUNK_BYTES = 1 << 24
-_LEAST_LEVELS = 256  # that float32 should tell apart within a column
+_LEAST_LEVELS = 32  # that float32 should tell apart within a column
 
 
 def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
@@ -68,16 +67,13 @@ def check_finite(name: str, array: np.ndarray) -> None:
         )
 
 
-def rounding_notes(columns: Iterable[tuple[str, np.ndarray]]) -> list[str]:
-    """A word on the columns whose values lie too close together, for their size, for float32."""
-    coarse = []
+def check_resolution(columns: Iterable[tuple[str, np.ndarray]]) -> None:
+    """Refuses a column whose values lie too close together, for their size, for float32."""
     for name, values in columns:
         low, high = float(values.min()), float(values.max())
         close = 0 < high - low < _LEAST_LEVELS * np.spacing(np.float32(max(-low, high)))
-        if close and (values.astype(np.float32) != values).any():
-            coarse.append(name)
-    note = (
-        f"Inputs are float32, which loses the differences within column {listed(coarse)}. "
-        "Subtract the large part that the values share."
-    )
-    return [note] if coarse else []
+        require(
+            not close or (values.astype(np.float32) == values).all(),
+            f"Inputs are float32, which loses the differences within column {name!r}. "
+            "Subtract the large part that the values share, or leave the column out.",
+        )

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from bcdl.data.arrays import allocate
 from bcdl.data.dataset import Dataset
 from bcdl.data.labelled_files import LabelledFiles
-from bcdl.data.sounds import find_sounds, read_sound, sample_rate
+from bcdl.data.sounds import find_sounds, rate_and_seconds, read_sound
 from bcdl.errors import require
 from bcdl.graph.limits import MAX_CHANNELS
 from bcdl.graph.ops.audio import FRAMES, LogMel
@@ -20,13 +20,13 @@ from bcdl.tasks import Kind
 
 _RATES = range(1000, 192_001)
 _HIGHEST_DEFAULT_RATE = 16_000  # speech has little above 8 kHz
-_FRAME_SECONDS = 0.032
+_FRAME_SECONDS, _LONGEST_DEFAULT = 0.032, 10
 _LEVELS = 32  # the floor lies so many doublings of power below what 16 bits can hold
 
 
 def load(
     path: str | Path | None,
-    seconds: float = 1.0,
+    seconds: float | None = None,
     rate: int | None = None,
     bands: int = 16,
     frame: int | None = None,
@@ -36,11 +36,21 @@ def load(
     limit: int | None = None,
     group: str | None = None,
     task: Kind | None = None,
+    legacy: bool = False,
 ) -> Dataset:
+    """`legacy` takes clips whose ends are missing, as the jobs of versions 1 and 2 did."""
     found = LabelledFiles.under(path, "audio_folder", find_sounds, "sounds", "wav", group, task)
     rows = found.divide(val_size, test_size)
+    rates, lengths = zip(*map(rate_and_seconds, found.files["train"]), strict=True)
+    if seconds is None:
+        seconds = max(1, round(4 * float(np.quantile(lengths, 0.95)) + 0.4) / 4)
+        require(
+            seconds <= _LONGEST_DEFAULT,
+            f"These clips last up to {max(lengths):.0f} s. Cut them to the sound that matters, or "
+            "say with data.seconds how much of each one's start the model should hear.",
+        )
     if rate is None:
-        [(usual, _)] = Counter(map(sample_rate, found.files["train"])).most_common(1)
+        [(usual, _)] = Counter(rates).most_common(1)
         rate = min(max(usual, _RATES[0]), _HIGHEST_DEFAULT_RATE)
     front_end = _front_end(rate, frame, hop, bands)
     require(
@@ -52,7 +62,7 @@ def load(
     for split, paths in found.files.items():
         inputs[split] = allocate((len(paths), samples), np.int16)
         for row, file in enumerate(tqdm(paths, f"Reading {split}", leave=False, disable=None)):
-            inputs[split][row], was_cut = read_sound(file, rate, samples)
+            inputs[split][row], was_cut = read_sound(file, rate, samples, legacy)
             cut += [file] * was_cut
     if cut:
         found.notes.append(

@@ -1,66 +1,27 @@
-"""Which of a table's columns become inputs, and whether as numbers or as categories."""
+"""Which of a table's columns become inputs, and the slips that would spoil them."""
 
 import re
-import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
 import polars as pl
 
-from bcdl.data.columns import Warn, tidy
+from bcdl.data.columns import likeness
 from bcdl.data.numbers import holds_numbers
 from bcdl.data.table import Table
 from bcdl.data.wording import listed
-from bcdl.errors import require
-from bcdl.graph.program import Column
+from bcdl.errors import BcdlError, require
 
 MAX_CATEGORIES = 200  # unless data.categorical names the column
 _LEAST_ROWS = 20  # in fewer, values may all differ by chance
+_LONGEST_CATEGORY = 200  # characters
 _INDEX = re.compile(r"Unnamed: \d+(\.\d+)?")  # pandas' name for an index that it has read back
 _ID = re.compile(r"(?i:(^|[\W_])(id|idx|index|row|no|nr)\.?$|^id[\W_])|[a-z]I[dD]$")
+_WITH_UNIT = r"^[-+]?\d[\d.,]* ?[\p{L}°][\p{L}°/.]{0,11}[23²³]?$|^[A-Z]{3} \d[\d.,]*$"
 
 
-def useful(
-    tables: Sequence[Table], names: Sequence[str], categorical: Sequence[str], warn: Warn
-) -> list[str]:
-    """Those of `names` that describe an example, and do not just tell the rows apart."""
-    kept = []
-    for name in names:
-        cells = pl.concat([table.column(name) for table in tables if name in table.positions])
-        if name not in categorical and (fault := _fault(name, cells)):
-            warn(f"Column {name!r} is left out: {fault}.")
-        else:
-            kept.append(name)
-    return kept
-
-
-def describe(table: Table, name: str, rows: np.ndarray, categorical: bool, warn: Warn) -> Column:
-    """A column as the net will take it. Its categories are those in the training `rows`."""
-    if not categorical and holds_numbers(table.column(name)):
-        return Column(name)
-    categories = sorted({*map(tidy, table.filled(name).gather(rows).unique())})
-    require(
-        categorical or len(categories) <= MAX_CATEGORIES,
-        f"Column {name!r} holds {len(categories):,} different texts, each of which would be an "
-        "input. Leave it out of data.features, or name it in data.categorical if that is meant.",
-    )
-    check_spelling(name, categories, warn)
-    return Column(name, tuple(categories))
-
-
-def check_spelling(name: str, values: Sequence[str], warn: Warn) -> None:
-    first: dict[str, str] = {}
-    for value in values:
-        if (other := first.setdefault(_likeness(value), value)) != value:
-            warn(f"Column {name!r} has both {listed([other, value])}, which count as different.")
-            return
-
-
-def _likeness(value: str) -> str:
-    return unicodedata.normalize("NFKC", value).casefold().rstrip(".\0")
-
-
-def _fault(name: str, cells: pl.Series) -> str | None:
+def why_useless(name: str, cells: pl.Series, legacy: bool) -> str | None:
+    """The reason, if a column is blank or just tells the rows apart."""
     if cells.null_count() == len(cells):
         return "it is empty"
     if _INDEX.fullmatch(name):
@@ -69,9 +30,10 @@ def _fault(name: str, cells: pl.Series) -> str | None:
         different = cells.n_unique()
         if different == 1 < len(cells):
             return "every row has the same text"
-        if different > MAX_CATEGORIES or 2 * different > max(len(cells), _LEAST_ROWS):
+        rare = not legacy and _LEAST_ROWS < different > len(cells) / _LEAST_ROWS
+        if rare or different > MAX_CATEGORIES or 2 * different > max(len(cells), _LEAST_ROWS):
             return (
-                f"it holds {different:,} different texts, as ids, dates and free text do. "
+                f"it holds {different:,} different texts, as names, ids and free text do. "
                 "To make each an input, name it in data.categorical"
             )
         return None
@@ -84,3 +46,45 @@ def _fault(name: str, cells: pl.Series) -> str | None:
     if counts_rows or (_ID.search(name) and different > 0.8 * len(cells)):
         return "it looks like a row number or an id. To use it, name it in data.features"
     return None
+
+
+def check_no_units(table: Table, name: str) -> None:
+    """74kg is a quantity among many such. Among a few, as 4G and 5G are, it is a category."""
+    if holds_numbers(cells := table.column(name)):
+        return
+    values = cells.filter(found := cells.str.contains(_WITH_UNIT)).unique()
+    if len(values) > max(10, cells.n_unique() / 2):
+        raise BcdlError(
+            f"{table.place(row := found.arg_true()[0], name)}: {cells[row]!r} is a number with a "
+            "unit. Give the numbers alone, or if they are categories, name it in data.categorical."
+        )
+
+
+def check_categories(table: Table, name: str) -> None:
+    cells = table.column(name)
+    for row in (cells.str.len_chars() > _LONGEST_CATEGORY).arg_true()[:1]:
+        raise BcdlError(f"{table.place(row, name)}: this is free text, not a category. Correct it.")
+    first: dict[str, str] = {}
+    for value in cells.drop_nulls().unique().sort():
+        other = first.setdefault(likeness(value).lower(), value)
+        require(
+            likeness(other) == likeness(value),
+            f"Column {name!r} has both {listed([other, value])}. If they mean the same, spell "
+            "them alike. If not, name the column in data.categorical.",
+        )
+
+
+def check_no_totals(table: Table, numbers: Sequence[np.ndarray]) -> None:
+    """A row at either end that is the sum of the others in half of the columns, by any label."""
+    if len(table) < _LEAST_ROWS or not numbers:
+        return
+    ends, sums = np.r_[0, len(table) - 3 : len(table)], np.zeros(4)
+    for values in numbers:
+        own = np.abs(values[ends])
+        largest = own > np.partition(np.abs(values), -2)[-2]
+        sums += largest & (np.abs(values.sum() - 2 * values[ends]) <= 1e-3 * own)
+    require(
+        sums.max() < len(numbers) / 2,
+        f"{table.path}, line {table.lines[ends[sums.argmax()]]}: this row holds totals, not an "
+        "example. Delete it.",
+    )

@@ -11,7 +11,7 @@ import numpy as np
 from bcdl.data.columns import Warn
 from bcdl.data.images import entries
 from bcdl.data.splits import SPLIT_NAMES
-from bcdl.data.wording import listed
+from bcdl.data.wording import listed, words
 from bcdl.errors import require
 
 Finder = Callable[[Path], list[Path]]  # the examples in a folder, at any depth
@@ -90,8 +90,7 @@ def _split_folders(top: list[Path], find: Finder) -> dict[str, Path]:
 
 def _mentions(folder: Path, names: tuple[str, ...]) -> bool:
     """As training_set, seg_train, TrainData and train2017 do."""
-    words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", folder.name).lower())
-    return any(re.sub("(set|data|dataset|images)$", "", word) in names for word in words)
+    return any(re.sub("(set|data|dataset|images)$", "", w) in names for w in words(folder.name))
 
 
 def _shared(folders: list[Path], find: Finder) -> set[str]:

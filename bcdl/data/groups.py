@@ -69,7 +69,8 @@ def held_out_groups(groups: np.ndarray, classes: np.ndarray, count: int, keep: b
             best, least = chosen, cost
     if best is None:
         raise BcdlError(
-            f"None of the {len(sizes)} groups of data.group that are left can be held out, as "
-            "training needs examples of every class. Add groups, or name smaller ones."
+            f"None of the {len(sizes)} groups that are left can be held out, as training needs "
+            "examples of every class. Add groups, or name smaller ones in data.group. Without "
+            "that key, data.split=rows holds out single rows."
         )
     return np.flatnonzero(best[groups])

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from math import prod
 from pathlib import Path
 
@@ -47,7 +48,7 @@ def read_inputs(
 def _table(
     path: Path, signature: Signature, warn: Warn, decimal: Decimal | None
 ) -> Iterator[Batch]:
-    from bcdl.data.numbers import read_columns  # polars is slow to import
+    from bcdl.data.numbers import read_numbers  # polars is slow to import
     from bcdl.data.table import read_table
 
     columns = signature.columns
@@ -58,21 +59,26 @@ def _table(
     )
     require(not path.is_dir(), f"This model takes a table, and {path} is a folder. Name one file.")
     table = read_table(path, [column.name for column in columns])
-    examples = matrix(columns, read_columns(table, columns, decimal), warn)
+    texts = {name: table.filled(name).to_numpy() for name, categories in columns if categories}
+    numeric = [name for name, _ in columns if name not in texts]
+    numbers = read_numbers(replace(table, witnesses=numeric), numeric, decimal)
+    examples = matrix(columns, texts | numbers, warn)
     for start in range(0, len(examples), _BATCH_SIZE):
         rows = slice(start, start + _BATCH_SIZE)
         yield [f"{path}:{line}" for line in table.lines[rows]], examples[rows]
 
 
 def _sounds(source: Path, signature: Signature, warn: Warn) -> Iterator[Batch]:
-    from bcdl.data.sounds import find_sounds, read_sound  # others need no libsndfile
+    from bcdl.data.sounds import check_heard, find_sounds, read_sound  # needs libsndfile
 
     paths = find_sounds(source) if source.is_dir() else [source]
     require(paths, f"This model takes sound, and there are no WAV files in {source}.")
     rate, samples, cut = signature.rate, signature.shape[0], []
     for start in range(0, len(paths), _BATCH_SIZE):
         read = {str(p): read_sound(p, rate, samples) for p in paths[start : start + _BATCH_SIZE]}
-        cut += [name for name, (_, was_cut) in read.items() if was_cut]
+        for name in (name for name, (_, was_cut) in read.items() if was_cut):
+            check_heard(Path(name), samples / rate)
+            cut.append(name)
         yield [*read], np.stack([clip for clip, _ in read.values()])
     if cut:
         warn(f"The model hears only the first {samples / rate:g} s of {listed(cut)}.")

@@ -24,13 +24,26 @@ class Targets(NamedTuple):
     outputs: int
     notes: tuple[str, ...] = ()
 
+    @property
+    def strata(self) -> np.ndarray:
+        """For each training example, a number for the kind that every split should share in."""
+        y = self.values["train"]
+        if not y.size:
+            return np.zeros(len(y), int)
+        if self.task.has_classes:
+            return y
+        if self.task.kind == "multilabel":  # its rarest label
+            return np.where(y.any(1), (y / y.sum(0).clip(1)).argmax(1), y.shape[1])
+        bands = min(10, len(y) // 10)  # deciles, if each gets ten examples
+        return y[:, 0].argsort(kind="stable").argsort() * bands // len(y)
+
 
 def read_targets(
     labels: Labels, kind: Kind | None, place: Place, columns: tuple[str, ...] = ()
 ) -> Targets:
     """`kind` is inferred if it is None. `columns` are the names of a table's targets."""
     name, train = ", ".join(columns) or "y_train", labels["train"]
-    text = any(y.dtype.kind == "U" for y in labels.values())
+    text = any(y.dtype.kind in "OU" for y in labels.values())
     if text:
         require(
             train.shape[1] == 1 and kind in (None, "classification", "binary"),

@@ -8,7 +8,9 @@ from zipfile import BadZipFile, ZipFile
 import numpy as np
 from numpy.lib import format as npy
 
-from bcdl.data.arrays import allocate, cast, check_finite, check_numeric, chunks, rounding_notes
+from bcdl.data.arrays import allocate, cast, check_finite, check_numeric, check_resolution, chunks
+from bcdl.data.blocks import Split, in_blocks
+from bcdl.data.columns import respelled
 from bcdl.data.dataset import Dataset
 from bcdl.data.labels import Targets, read_targets
 from bcdl.data.splits import assemble, divide
@@ -45,42 +47,48 @@ def load(
     standardise: bool | None = None,
     task: Kind | None = None,
     outputs: int | None = None,
+    split: Split | None = None,
+    legacy: bool = False,
 ) -> Dataset:
+    """`legacy` reads and splits as the jobs of versions 1 and 2 did."""
     if path is None:
         raise BcdlError("data=npz needs a file. Add data.path=FILE.npz.")
     inputs, labels, groups = _read_splits(Path(path).expanduser(), group)
     shape = inputs["train"].shape[1:]
-    for split, x in inputs.items():
+    for name, x in inputs.items():
         require(
             x.shape[1:] == shape,
-            f"An example of x_{split} has the shape {x.shape[1:]}, and one of x_train {shape}. "
+            f"An example of x_{name} has the shape {x.shape[1:]}, and one of x_train {shape}. "
             "Give every split the same shape.",
         )
         require(
-            labels[split].shape[1] == labels["train"].shape[1],
-            f"y_{split} has {labels[split].shape[1]} values for each example, and y_train "
+            labels[name].shape[1] == labels["train"].shape[1],
+            f"y_{name} has {labels[name].shape[1]} values for each example, and y_train "
             f"{labels['train'].shape[1]}. Store them alike.",
         )
     scaled = _are_pixels(inputs) if pixels is None else pixels
     given = inputs["train"]
-    for split, x in inputs.items():
-        inputs[split] = cast(x, np.uint8 if x.dtype == np.uint8 else np.float32)
-        check_finite(f"x_{split}", inputs[split])
-    wide = given.ndim == 2 and given.itemsize > 2 and given.dtype != np.float32
-    sample = given[:: len(given) // _SAMPLE + 1].T if wide else ()
+    for name, x in inputs.items():
+        inputs[name] = cast(x, np.uint8 if x.dtype == np.uint8 else np.float32)
+        check_finite(f"x_{name}", inputs[name])
+    if given.ndim == 2 and given.dtype != np.float32 and not legacy:
+        check_resolution((str(i), x) for i, x in enumerate(given[:: len(given) // _SAMPLE + 1].T))
+    if all(y.dtype.kind == "U" for y in labels.values()) and not legacy:
+        labels = respelled(labels)
     if labels["train"].size:
         require(outputs is None, "y_train shows how many outputs there are. Drop data.outputs.")
         targets = read_targets(labels, task, lambda split, row: f"y_{split}[{row}]")
     else:
         targets = Targets(labels, Task(task or "classification"), outputs or 0)
+    whole = legacy or groups or {"val", "test"} <= inputs.keys()
+    blocks = None if whole else in_blocks(inputs["train"], targets, split)
     return assemble(
         inputs,
         targets,
         Signature(shape, _layout(shape, layout), scaled),
-        divide(targets, val_size, test_size, groups=groups),
+        divide(targets, val_size, test_size, groups=groups, blocks=blocks),
         limit,
         groups=groups,
-        notes=tuple(rounding_notes((str(index), column) for index, column in enumerate(sample))),
         standardise=standardise,
     )
 

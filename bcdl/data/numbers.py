@@ -8,7 +8,6 @@ import polars as pl
 from bcdl.data.columns import FLAGS, Decimal
 from bcdl.data.table import Table
 from bcdl.errors import BcdlError
-from bcdl.graph.program import Column
 
 # What people and programs write for a value that they do not have, in lower case.
 MISSING = ("?", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null")
@@ -45,14 +44,6 @@ def read_numbers(
     return {name: _numbers(table, name, mark, certain=bool(decimal)) for name in names}
 
 
-def read_columns(
-    table: Table, columns: Sequence[Column], decimal: Decimal | None = None
-) -> dict[str, np.ndarray]:
-    """The numbers or the text of each of a model's columns."""
-    texts = {name: table.filled(name).to_numpy() for name, categories in columns if categories}
-    return texts | read_numbers(table, [name for name, _ in columns if name not in texts], decimal)
-
-
 def are_flags(cells: pl.Series) -> bool:
     if len(cells) and str(cells[0]).lower() not in FLAGS:  # quick, for thousands of columns
         return False
@@ -69,7 +60,7 @@ def _decimal_mark(table: Table, names: Sequence[str]) -> str:
         return mark
     thousands = rf"^[-+]?[1-9]\d{{0,2}}[{mark}]\d{{3}}$"
     decimals = rf"^[-+{_MINUS}]?[\d{',.'[mark == ',']}{_SPACERS}]*[{mark}]\d*([eE][-+]?\d+)?$"
-    for cells in table.cells:  # any column may settle it
+    for cells in table.cells if table.witnesses is None else map(table.column, table.witnesses):
         if (cells.str.contains(decimals) & ~cells.str.contains(thousands)).any():
             return mark
     doubtful = {name: cells.str.contains(thousands).arg_true() for name, cells in columns.items()}

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
+from bcdl.data.blocks import HoldOut
 from bcdl.data.dataset import Dataset
 from bcdl.data.examples import Examples
 from bcdl.data.groups import check_apart, held_out_groups
@@ -19,8 +20,6 @@ SPLIT_NAMES = {  # what people call the folders and files
     "val": ("val", "valid", "validation"),
     "test": ("test", "testing"),
 }
-_BANDS = 10  # a quantity is spread over the splits by its deciles
-_LEAST_BAND = 10
 
 
 def divide(
@@ -30,13 +29,14 @@ def divide(
     *,
     evenly: bool = True,
     groups: Arrays | None = None,
+    blocks: HoldOut | None = None,
 ) -> dict[str, np.ndarray]:
     """The rows of each split. A missing "test" or "val" is held out of the arrays of "train".
 
     `evenly` holds out the same share of every class, which small data sets need.
     """
     rows = {name: np.arange(len(values)) for name, values in targets.values.items()}
-    strata = _strata(targets)
+    strata = targets.strata
     if groups:
         check_apart(groups)
     for name, size in (("test", test_size), ("val", val_size)):
@@ -49,6 +49,8 @@ def divide(
             if groups:
                 needed = targets.task.has_classes
                 held = held_out_groups(groups["train"][rest], strata[rest], len(held), needed)
+            elif blocks:
+                held = blocks(rest, len(held))
             elif evenly:
                 held = _held_out_evenly(strata[rest], len(held))
         except BcdlError as error:
@@ -91,19 +93,6 @@ def assemble(
     )
     fingerprint, notes = digest.hexdigest()[:16], (*targets.notes, *notes)
     return Dataset(train, val, test, task, targets.outputs, fingerprint, notes, standardise)
-
-
-def _strata(targets: Targets) -> np.ndarray:
-    """For each training example, a number for the kind that every split should have a share of."""
-    y = targets.values["train"]
-    if not y.size:
-        return np.zeros(len(y), int)
-    if targets.task.has_classes:
-        return y
-    if targets.task.kind == "multilabel":  # its rarest label
-        return np.where(y.any(1), (y / y.sum(0).clip(1)).argmax(1), y.shape[1])
-    bands = min(_BANDS, len(y) // _LEAST_BAND)
-    return y[:, 0].argsort(kind="stable").argsort() * bands // len(y)
 
 
 def _held_out_evenly(labels: np.ndarray, count: int) -> np.ndarray:

@@ -35,6 +35,7 @@ class Table:
     names: tuple[str, ...]  # may repeat, and the first is empty if it is an index
     cells: pl.DataFrame
     lines: np.ndarray  # where each row begins, counting from 1 as an editor does
+    witnesses: Sequence[str] | None = None  # the columns that may settle the decimal mark, or all
 
     def __len__(self) -> int:
         return len(self.lines)

@@ -4,11 +4,14 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from bcdl.graph.program import Signature, Usual
+from bcdl.data.arrays import check_finite
+from bcdl.graph.ops import Affine, Take
+from bcdl.graph.program import Program, Signature, Usual
 
 _PRECISION = 0.07  # of each number that a file keeps
 _STANDARD = 6.0  # standardised values, and those from 0 to 1, stay below this
 _MANY = 32  # examples, which together are less extreme than one can be
+_FAR = 25.0  # standard deviations, which even one example seldom strays
 _LOPSIDED = 1 / 3  # images whose mean is this near to black, or to white, have a background
 _SCALED_SOUND = (
     "These samples lie between -1 and 1, which is silence to a model that takes 16-bit values. "
@@ -23,6 +26,39 @@ def measure_usual(batches: Iterable[np.ndarray]) -> Usual:
         low, high = min(low, float(batch.min())), max(high, float(batch.max()))
         total, count = total + float(batch.sum(dtype=np.float64)), count + batch.size
     return Usual(low, total / count, high)
+
+
+def suspicion(batch: np.ndarray, program: Program) -> str | None:
+    """A warning about these raw inputs, if they call for one. NaN and infinity are errors."""
+    check_finite("input", batch)
+    return _unusual_column(batch, program) or unusual(batch, program.signature)
+
+
+def _unusual_column(batch: np.ndarray, program: Program) -> str | None:
+    """A table's model begins by standardising, which tells each column's mean and spread."""
+    signature, (first, second) = program.signature, [*program.nodes, None, None][:2]
+    if len(signature.shape) != 1 or not (first and batch.size):
+        return None
+    columns, op = np.arange(signature.shape[0]), first.op
+    if isinstance(op, Take) and second and second.inputs == (1,):
+        columns, op = columns[op.mask], second.op
+    if not (
+        isinstance(op, Affine) and (signature.columns or (len(op.scale) > 1 and op.shift.any()))
+    ):
+        return None
+    middle = np.median(batch.reshape(len(batch), -1)[:, columns], 0)
+    scale, shift = (np.broadcast_to(each, middle.shape) for each in (op.scale, op.shift))
+    many, scaled = len(batch) >= _MANY, middle * scale
+    far = np.abs(scaled + shift) > (_STANDARD if many else _FAR)
+    shrunk = many & (np.abs(shift) > 1.5) & (scaled != 0) & (50 * np.abs(scaled) < np.abs(shift))
+    for k in np.flatnonzero((far | shrunk) & (scale != 0))[:1]:
+        name = signature.feature_names[columns[k]] if signature.columns else int(columns[k])
+        return (
+            f"Column {name!r} is about {middle[k]:.3g}, and in the model's data it was "
+            f"{-shift[k] / scale[k]:.3g} give or take {1 / abs(scale[k]):.2g}. Give it in the "
+            "same units, with no other scaling, or the answers may be wrong."
+        )
+    return None
 
 
 def unusual(batch: np.ndarray, signature: Signature) -> str | None:

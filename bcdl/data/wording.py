@@ -1,6 +1,12 @@
 """Users' names and values in messages."""
 
+import re
 from collections.abc import Iterable
+
+
+def words(name: str) -> list[str]:
+    """In lower case, from snake_case, CamelCase or a phrase."""
+    return re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
 def listed(values: Iterable[object], most: int = 5) -> str:

@@ -2,7 +2,7 @@
 defaults: [/own_audio@_global_, _self_]
 _target_: bcdl.data.audio_folder.load
 path: null
-seconds: 1.0  # clips are cut to this, or padded with silence at the end
+seconds: null  # clips are cut or padded to this; null holds 95% of them whole, and is at least 1
 rate: null  # samples a second; null is the commonest in the training clips, at most 16000
 bands: 16  # of the log-mel front end
 frame: null  # its samples in one frame, a power of two; null is the nearest to 32 ms

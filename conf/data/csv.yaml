@@ -3,12 +3,14 @@ defaults: [/own_table@_global_, _self_, override /net@_global_.net: mlp]
 _target_: bcdl.data.csv.load
 path: null
 target: null  # the column to predict, or a list of them
-features: null  # the columns to predict from; null is all the others, except ids and free text
+features: null  # the columns to predict from; null is all the others, except ids, clocks and free text
 ignore: null  # columns to leave out
 categorical: null  # columns that hold categories, though they look like numbers or free text
 group: null  # a column, such as the patient, each of whose values stays in one split
+split: null  # rows or blocks; null holds out blocks if the rows come in runs
 decimal: null  # point or comma; null reads it off the numbers
 standardise: null  # inputs and regression outputs, inside the model; null is yes, unless init=FILE
 val_size: null  # a share or a count; null is 0.2 up to 1,000 rows or with groups, falling to 0.1
 test_size: null  # likewise; each is held out only if there is no such file
+legacy: false  # read and split as bcdl 0.1 did; runs that it stored do so by themselves
 limit: null  # keep only this many examples of each split, for a quick trial

@@ -13,6 +13,7 @@ from scipy import signal
 
 import bcdl
 from bcdl.data import audio_folder
+from bcdl.data.inputs import read_inputs
 from bcdl.data.sounds import read_sound
 from bcdl.graph import ops
 from bcdl.graph.program import Signature
@@ -164,3 +165,46 @@ def test_a_run_gives_a_file_that_hears_wavs_without_torch(tones, tmp_path, monke
     assert "data.hop=192" in refuse("compress", "run=job", "data.hop=190", "out=other")
     faster = ["data.rate=16000", "data.seconds=0.0625", "out=other"]
     assert "data.rate=8000" in refuse("eval", "file=job/model.bcdl", *data[:2], *faster)
+
+
+@pytest.mark.parametrize("suffix", ["wav", "aiff", "flac", "ogg", "mp3"])
+def test_a_file_that_was_cut_off_is_named(suffix, tmp_path):
+    path = tmp_path / f"cut.{suffix}"
+    soundfile.write(path, np.random.default_rng(0).normal(0, 0.1, 48_000), 16_000)
+    assert read_sound(path, 16_000, 48_000)[0][-100:].any()
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
+    with pytest.raises(bcdl.BcdlError, match=f"cut.{suffix}: (its end is missing|it is damaged)"):
+        read_sound(path, 16_000, 48_000)
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("padded.mp3", lambda content: bytes(64) + content),
+        ("streamed.MP3", lambda content: content[700:]),
+        ("piped.wav", lambda content: content[:40] + b"\xff\xff\xff\x7f" + content[44:]),
+    ],
+)
+def test_a_sound_from_a_stream_is_read(name, change, tmp_path):
+    path = tmp_path / name
+    soundfile.write(path, np.tile(chord(16_000), 4), 16_000)
+    path.write_bytes(change(path.read_bytes()))
+    assert read_sound(path, 16_000, 32_000)[0].max() > 10_000
+
+
+def test_long_clips_are_heard_whole_by_default(tmp_path):
+    for take in range(12):
+        (tmp_path / "ab"[take % 2]).mkdir(exist_ok=True)
+        soundfile.write(tmp_path / "ab"[take % 2] / f"{take}.wav", np.tile(chord(8000), 5), 8000)
+    data = audio_folder.load(tmp_path)
+    assert (data.signature.shape, data.notes) == ((20_000,), ())
+
+
+def test_a_clip_whose_sound_comes_after_the_cut_is_not_predicted(tmp_path):
+    path, takes, said = tmp_path / "a.wav", Signature((8000,), rate=8000), []
+    soundfile.write(path, np.r_[chord(8000), np.zeros(16_000)], 8000)
+    list(read_inputs(path, takes, said.append))
+    assert "first 1 s" in said[0]
+    soundfile.write(path, np.r_[np.zeros(16_000), chord(8000)], 8000)
+    with pytest.raises(bcdl.BcdlError, match="comes later, near 2 s"):
+        list(read_inputs(path, takes))

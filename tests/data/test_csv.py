@@ -128,10 +128,6 @@ def test_another_column_settles_the_decimal_mark(load):
     assert load(text(rows, ["x", "y"], ";"), "y").train.targets[0] == pytest.approx(1.2)
 
 
-def test_alike_spellings_of_a_category_are_noted(load):
-    assert "both 'RED', 'red'" in load(text(changed(0, 2, "RED", ROWS * 2)), val_size=1).notes[0]
-
-
 def test_columns_can_be_chosen_and_named_by_numbers(load):
     content = text(header=["0", "1", "2", "3"])
     assert load(content, 3, features=[1, 0]).signature.feature_names == ("1", "0")
@@ -186,9 +182,9 @@ def test_groups_stay_whole_and_rare_classes_are_shared_out(load):
         load(text(), group="colour")
 
 
-def test_differences_that_float32_loses_are_noted(load):
-    [note] = load(added("time", 1.7e9 + np.arange(30) % 7 + 0.5)).notes
-    assert "float32" in note
+def test_differences_that_float32_loses_are_refused(load):
+    with pytest.raises(BcdlError, match=r"float32.*'northing'"):
+        load(added("northing", 5.7e8 + np.arange(30) % 7 + 0.5))
     assert not load(added("pascals", 101_325 + np.arange(30) % 7 * 10.1)).notes
 
 

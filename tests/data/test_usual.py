@@ -2,10 +2,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from programs import Builder
 
 from bcdl.data import mnist
-from bcdl.data.usual import measure_usual, unusual
-from bcdl.graph.program import Signature, Usual
+from bcdl.data.usual import measure_usual, suspicion, unusual
+from bcdl.errors import BcdlError
+from bcdl.graph.ops import Affine, Take
+from bcdl.graph.program import Column, Signature, Usual
 
 DIGITS = np.load(Path(mnist.__file__).with_name("mnist.npz"))["x_test"][:300]
 RANDOM = np.random.default_rng(0)
@@ -52,3 +55,34 @@ def test_ordinary_examples_pass_alone_and_together(x, keys):
 def test_inputs_on_another_scale_are_noticed(trained, given, message):
     keys = {"layout": "grey", "pixels": trained.dtype == np.uint8} if trained.ndim == 3 else {}
     assert message in unusual(given, signature(trained, **keys))
+
+
+def table_model():
+    """It ignores its first column, and standardises the others: 101,325 ± 500 and 20 ± 5."""
+    b = Builder(Signature((3,), columns=(Column("unused"), Column("pressure"), Column("heat"))))
+    taken = b.add(Take(np.array([False, True, True])), 0)
+    b.add(Affine(np.float32([1 / 500, 1 / 5]), np.float32([-202.65, -4])), taken)
+    return b.program(), RANDOM.normal([0, 101_325, 20], [1, 500, 5], (200, 3))
+
+
+@pytest.mark.parametrize(
+    ("scale", "shift", "rows", "name"),
+    [
+        (1, [0, 0, 273], 1, "heat"),
+        ([1, 1, 1.8], [0, 0, 32], 200, "heat"),
+        ([1, 0.01, 1], 0, 1, "pressure"),
+        ([1, 1, 0.001], 0, 200, "heat"),
+    ],
+)
+def test_one_column_in_other_units_is_named(scale, shift, rows, name):
+    program, x = table_model()
+    assert not any(suspicion(batch * [1e6, 1, 1], program) for batch in [x, *x[:, None]])
+    assert f"Column '{name}'" in suspicion(x[:rows] * scale + shift, program)
+
+
+@pytest.mark.parametrize("value", [np.nan, -np.inf])
+def test_a_missing_input_is_an_error_that_names_its_row(value):
+    program, x = table_model()
+    x[7, 2] = value
+    with pytest.raises(BcdlError, match=r"input\[7\] holds NaN"):
+        suspicion(x, program)

@@ -15,6 +15,8 @@ _PACKAGE = Path(__file__).resolve().parents[2]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 VERSION = 3  # of the files in a job's folder
+# These chose features and splits otherwise before version 3, and still do with `legacy`.
+_CHANGED_READERS = [f"bcdl.data.{name}.load" for name in ("csv", "npz", "audio_folder")]
 
 Group = dict[str, Any]  # a `_target_`, and the options that its signature allows
 
@@ -94,6 +96,8 @@ class Config(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.version < 3 and self.data.get("_target_") in _CHANGED_READERS:
+            self.data = self.data | {"legacy": True}
         require(self.samples >= 0, f"samples must be 0 or more, not {self.samples}.")
         require(0 <= self.seed < 2**32, f"seed must be from 0 to {2**32 - 1}, not {self.seed}.")
         require(self.nets, "nets is empty. Name one or more, as in nets=[lenet5].")

@@ -65,7 +65,7 @@ class Job:
             record.choices.update(model=None)
         elif line.command in _GUESTS:
             config = _with_run(request, record, final_place(folder))
-        config = _with_scaling_of_init(config)
+        config = _with_rules_of_sources(_with_scaling_of_init(config))
         record.seed = config.seed
         job = cls(folder, config, record, _prefix(folder, line.command))
         if earlier := job._in_the_way(folder):
@@ -236,6 +236,16 @@ def _with_run(request: Request, record: JobRecord, folder: Path) -> Config:
         augment=inherited("augment", stored.augment, config.augment),
         seed=config.seed if ["seed"] in typed else stored.seed,
     )
+
+
+def _with_rules_of_sources(config: Config) -> Config:
+    """A net from an older run goes on with the features and splits that it was trained with."""
+    for source in filter(None, (config.init, config.teacher.run)):
+        stored = Path(source, "config.yaml")
+        data = read_config(stored).data if stored.is_file() else {}
+        if data.get("legacy") and data["_target_"] == config.data.get("_target_"):
+            return replace(config, data=config.data | {"legacy": True})
+    return config
 
 
 def _with_scaling_of_init(config: Config) -> Config:
