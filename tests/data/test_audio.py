@@ -142,6 +142,7 @@ def test_a_key_out_of_range_is_named(key, tones):
         audio_folder.load(tones, **key)
 
 
+@pytest.mark.slow
 def test_a_run_gives_a_file_that_hears_wavs_without_torch(tones, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     data = ["data=audio_folder", f"data.path={tones}", "data.seconds=0.125", "device=cpu"]

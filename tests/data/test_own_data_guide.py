@@ -7,6 +7,7 @@ PREDICTED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guide", PREDICTED)
 def test_the_guide_works_as_written(guide, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
