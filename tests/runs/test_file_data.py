@@ -19,11 +19,6 @@ def made(tmp_path_factory):
     return home / "job"
 
 
-@pytest.fixture(autouse=True)
-def _elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def test_a_file_in_its_folder_brings_its_data(made):
     file, error = f"file={made / 'model.bcdl'}", read(made / "compress.json")["test_error"]
     succeed("eval", file, "out=e")

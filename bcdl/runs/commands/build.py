@@ -3,6 +3,7 @@
 import random
 from collections.abc import Mapping
 from dataclasses import replace
+from math import sqrt
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +24,14 @@ from bcdl.nets.weights import load_weights
 from bcdl.runs.commands.datasets import EXACT_INTEGERS, Interface, example_of
 from bcdl.runs.commands.pixels import USUAL, as_typed, confirm_usual_scaling, scaled
 from bcdl.runs.config.checks import checked, parameters, target_of
-from bcdl.runs.config.configs import note_edits, read_config
+from bcdl.runs.config.configs import edited_sources, read_config
 from bcdl.runs.config.memory import enough_memory, smaller_net
 from bcdl.runs.config.schema import Config, Group
 from bcdl.runs.store.records import JobRecord, TrainRecord
 from bcdl.runs.store.trained import trained_run
-from bcdl.runs.terminal import shown
+from bcdl.runs.terminal import percent, shown
 from bcdl.training.checkpoint import opened
+from bcdl.training.metrics import evaluate
 
 
 def seed_everything(seed: int) -> None:
@@ -83,12 +85,20 @@ def trained_model(run: Path, dataset: Dataset) -> nn.Module:
         "otherwise. Give it those keys.",
     )
     config.init = None
-    if (run / "job.json").exists():
-        hashes = JobRecord.read(run / "job.json").source_hashes
-        note_edits(hashes, config, f"{shown(run)} was trained")
     model = build_model(config, dataset)
     with opened(run / "checkpoint.pt") as state:
         model.load_state_dict(state["model"])
+    hashes = JobRecord.read(run / "job.json").source_hashes if (run / "job.json").exists() else {}
+    if edited := edited_sources(hashes, config):
+        change = f"file of {edited} has changed since {shown(run)} was trained"
+        error, then = evaluate(model, dataset.val, dataset.task).error, trained.val_error
+        luck = 3 * sqrt(100 * max(then, 1) / len(dataset.val))  # these may be other examples
+        require(
+            error <= then + luck,
+            f"The {change}, and the validation error has gone from {percent(then)} to "
+            f"{percent(error)}. Put the old code back, or train again.",
+        )
+        print(f"Note: the {change}. It runs as it is now, at {percent(error)} validation error.")
     return model.eval()
 
 

@@ -216,6 +216,5 @@ def _as_in_version_1(dataset: Dataset, record: Path) -> Dataset:
     pixels = inputs.dtype == torch.uint8 and (inputs.dim() > 2 or bool(inputs.max() > 1))
     if record.exists() and (trained := TrainRecord.read(record)).data_hash == dataset.fingerprint:
         pixels = trained.pixels
-    if not pixels:
-        return dataset
-    return dataset.with_splits(signature=replace(dataset.signature, pixels=True))
+    signature = replace(dataset.signature, pixels=True)
+    return dataset.with_splits(signature=signature) if pixels else dataset

@@ -12,7 +12,7 @@ from typing import TypeVar
 from bcdl import __version__
 from bcdl.errors import BcdlError, WorseError, require
 from bcdl.model import load
-from bcdl.runs.config.configs import note_edits, source_hashes
+from bcdl.runs.config.configs import edited_sources, source_hashes
 from bcdl.runs.config.memory import enough_memory, smaller_job
 from bcdl.runs.store.folders import WORSE
 from bcdl.runs.store.job import Job
@@ -48,7 +48,8 @@ def execute(job: Job) -> float | None:
         job.accept_worse()
         return record.objective
     record.status, record.error = "running", None
-    note_edits(record.source_hashes, job.config, "this job began")
+    if edited := edited_sources(record.source_hashes, job.config):
+        print(f"Note: the file of {edited} has changed since this job began. It runs as it is now.")
     record.source_hashes = source_hashes(job.config)
     start = time.perf_counter()
     try:

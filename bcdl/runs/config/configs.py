@@ -48,9 +48,7 @@ def source_hashes(config: Config) -> dict[str, str]:
     return hashes
 
 
-def note_edits(then: Mapping[str, str], config: Config, since: str) -> None:
-    for group, now in source_hashes(config).items():
-        if then.get(group, now) != now:
-            print(
-                f"Note: the file of {group}.source has changed since {since}. It runs as it is now."
-            )
+def edited_sources(then: Mapping[str, str], config: Config) -> str:
+    """The keys whose files have changed since they had these hashes."""
+    now = source_hashes(config)
+    return " and ".join(f"{key}.source" for key in now if then.get(key, now[key]) != now[key])
