@@ -63,7 +63,7 @@ class UserYaml(ConfigSource):
 
 def _nested(written: object, experiment: bool) -> DictConfig:
     """Takes keys as the command line spells them, too: `train.epochs: 5` and `net: lenet5`."""
-    if not isinstance(written, DictConfig):
+    if not isinstance(written, DictConfig) or (experiment and not written):
         raise ValueError("It holds no keys.")
     keys, chosen = OmegaConf.create({}), []
     for key, value in written.items_ex(resolve=False):

@@ -177,6 +177,7 @@ def test_an_experiment_outside_its_folder_is_told_its_place(tmp_path):
         (b"train.epoch: 1", "Did you mean train.epochs?"),
         (b"net: lenet6", "Did you mean lenet5?"),
         (b"- epochs", "holds no keys"),
+        (b"", "holds no keys"),
         (b"# @package _global_\ntrian: {epochs: 1}", "Did you mean train?"),
         (b"# @package _global_\ntrain: [", "mine.yaml is not valid YAML"),
         (b"# @package _global_\ntrain: [1]", "Error: "),

@@ -55,6 +55,8 @@ def test_another_scaling_is_asked_for_and_goes_in_the_file(train, scaling, name)
     succeed("compress", *KEYS, "init=w.pt", *QUICK, *shlex.split(line.split(" for ")[0]), "out=a")
     predicted = bcdl.load("a/model.bcdl").predict(x)
     np.testing.assert_allclose(predicted, outputs, atol=0.03 * np.abs(outputs).max())
+    twin = bcdl.load("a/model.bcdl").to_integer(x).twin
+    assert (twin.predict(x).argmax(1) == outputs.argmax(1)).all()
 
 
 def test_the_usual_scaling_needs_no_keys(train):

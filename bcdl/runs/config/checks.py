@@ -86,7 +86,7 @@ def _coerced(value: Any, hint: Any, key: str) -> Any:
             except BcdlError as error:  # a teacher's recipe calls its keys train.*, too
                 parent = key.rpartition(".")[0]
                 raise BcdlError(f"{parent}.{error}" if parent else str(error)) from error
-        require(value is None and section is not hint, f"Give {key} as {key}.KEY=VALUE.")
+        require(value is None and section is not hint, f"{key} must hold keys, as {key}.KEY=VALUE.")
         return None
     try:
         result = _adapter(hint).validate_python(value)
