@@ -18,7 +18,6 @@ from bcdl.foreign import other_kind
 from bcdl.graph import interpreter
 from bcdl.graph.limits import MAX_FILE_BYTES
 from bcdl.graph.program import Program
-from bcdl.graph.ranges import with_ranges
 from bcdl.graph.weights import Array
 from bcdl.storage import write_atomically
 from bcdl.tasks.task import Task
@@ -147,23 +146,27 @@ class CompressedModel:
 
         return ProgramModule(self.program).eval()
 
-    def to_integer(self, examples: ArrayLike | None = None) -> "Firmware":
-        """Integer C, to write or to run in numpy. A file that holds no activation ranges needs a
-        batch of `examples`, as `predict` takes them, to measure those on. A warning then says
-        if they seem to be on another scale, or if the C is much worse than the file."""
-        from bcdl.export.integer import Firmware
-        from bcdl.export.integer.fidelity import unfaithful
+    def to_integer(
+        self, examples: ArrayLike | None = None, *, allow_worse: bool = False
+    ) -> "Firmware":
+        """Integer C, to write or to run in numpy. It takes `uint8_t` if the inputs are bytes, as
+        they are or scaled all alike, such as over 255.
 
-        program = self.program
-        if examples is None or program.ranges or len(program.input_shapes) > 1:
-            return Firmware(program, self.content)
-        batch, is_bytes = _floats(examples), str(getattr(examples, "dtype", "")).endswith("uint8")
-        firmware = Firmware(
-            with_ranges(program, batch.astype(np.uint8) if is_bytes else batch), self.content
-        )
-        if warning := suspicion(batch, program) or unfaithful(firmware.twin, batch):
-            warnings.warn(warning, stacklevel=2)
-        return firmware
+        Args:
+            examples: A batch as `predict` takes it. The C is compared with the file on these. A
+                file that holds no activation ranges needs them, to measure those on.
+            allow_worse: Accept C that is much worse than the file, which is else a `WorseError`,
+                and examples that seem to be on another scale than the model's data.
+        """
+        from bcdl.export.integer import Firmware
+        from bcdl.export.integer.checks import checked_firmware
+
+        if examples is None or len(self.program.input_shapes) > 1:
+            return Firmware(self.program, self.content)
+        batch = _floats(examples)
+        if str(getattr(examples, "dtype", "")).endswith("uint8"):
+            batch = batch.astype(np.uint8)
+        return checked_firmware(self.program, self.content, batch, "examples", allow_worse)
 
     def __repr__(self) -> str:
         if isinstance(self.stored, State):

@@ -4,8 +4,11 @@
 # model.pt2, in `out`: by default a new folder under ./outputs. `prefix` starts the names in C, and
 # `name` names its files. A weights-only file takes format=safetensors.
 #
-# integer=true makes C with no floats. With the data keys it also reports the error of that C.
-# A file that holds no activation ranges has them measured on that data, or else on its job's.
+# integer=true makes C with no floats. It is measured on the data that you name, or else on that of
+# the job whose folder holds the file.
+#
+# Each export is compared with its file. One that misses is an error, as is a file that is much
+# worse than its model, unless allow_worse=true.
 #
 # Examples:
 #   bcdl export file=model.bcdl format=onnx out=deploy

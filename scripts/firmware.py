@@ -125,7 +125,9 @@ def row(path: Path, arguments: argparse.Namespace, folder: Path) -> str:
         c.write(model.program, folder)
         expected = model.predict(inputs)
     else:
-        firmware = model.to_integer(known)
+        firmware = model.to_integer(
+            known if arguments.inputs or not model.program.ranges else None, allow_worse=True
+        )
         firmware.write(folder)
         inputs = firmware.twin.quantize(inputs)
         expected = firmware.twin.predict_int(inputs)

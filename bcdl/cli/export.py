@@ -1,23 +1,22 @@
 """`bcdl export`: a `.bcdl` file as ONNX, C, a torch program or safetensors."""
 
 import shutil
-import sys
-import warnings
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 
-from bcdl.errors import require
+from bcdl.errors import printable, require
 from bcdl.export.c.rendering import check_names
 from bcdl.export.footprint import Footprint
 from bcdl.export.integer import SHARED_FILES, file_names
+from bcdl.export.integer.lowering import require_one_port
 from bcdl.model import CompressedModel
 from bcdl.runs.config.schema import Config
 from bcdl.runs.store.files import open_model
 from bcdl.runs.store.folders import existing, output_folder, refuse_to_overwrite
 from bcdl.runs.store.replacing import drafted
-from bcdl.runs.terminal import percent, print_table, printable_lines, shown
+from bcdl.runs.terminal import percent, print_table, shown
 
 _FORMATS = {
     "onnx": ("bcdl.export.onnx", ["{}.onnx"]),
@@ -33,6 +32,10 @@ Errors = dict[str, list[float]]
 def main(config: Config) -> None:
     model = open_model(config.file)
     _check(config)
+    require(
+        config.allow_worse or not model.check or model.check.verdict != "worse",
+        f"{model.check} Compress it again to a larger size, or export it with allow_worse=true.",
+    )
     names = [name.format(config.name) for name in _FORMATS[config.format][1]]
     names = list(file_names(config.name)) if config.integer else names
     with (
@@ -52,7 +55,9 @@ def main(config: Config) -> None:
     sizes = {".bcdl file": model.nbytes, "flash": footprint.flash, "peak RAM": footprint.ram}
     print()
     print_table(["", "bytes"], ([name, f"{size:,}"] for name, size in sizes.items()))
-    print(f"\n{footprint.note}")
+    print(f"\n{footprint.note}\n")
+    print(model.check or "The file is of an older format, which holds no check against its model.")
+    print(printable(footprint.check))
     if errors:
         print()
         rows = ([name, *map(percent, row)] for name, row in errors.items())
@@ -61,8 +66,8 @@ def main(config: Config) -> None:
 
 def _check(config: Config) -> None:
     require(
-        config.format != "onnx" or find_spec("onnx"),
-        "format=onnx needs the onnx package. Run: pip install 'bcdl[onnx]'",
+        config.format != "onnx" or (find_spec("onnx") and find_spec("onnxruntime")),
+        "format=onnx needs the onnx package and onnxruntime. Run: pip install 'bcdl[onnx]'",
     )
     for key, what in _ONLY_FOR_C.items():
         unset = getattr(config, key) == getattr(Config, key)
@@ -74,16 +79,13 @@ def _check(config: Config) -> None:
 
 
 def _writer(model: CompressedModel, config: Config) -> tuple[Callable[..., Footprint], Errors]:
-    content = model.state if config.format == "safetensors" else model.program
-    if not config.integer:
-        return partial(import_module(_FORMATS[config.format][0]).write, content), {}
-    if model.program.ranges and not config.data:
-        return model.to_integer().write, {}
+    if config.integer:
+        require_one_port(model.program)
+        from bcdl.runs.commands.firmware import measured  # data sets need torch
 
-    from bcdl.runs.commands.firmware import measured  # data sets need torch
-
-    with warnings.catch_warnings(record=True) as caught:
         firmware, errors = measured(model, config)
-    for warning in caught:
-        print(f"Warning: {printable_lines(str(warning.message))}", file=sys.stderr)
-    return firmware.write, errors
+        return firmware.write, errors
+    write = import_module(_FORMATS[config.format][0]).write
+    if config.format == "safetensors":
+        return partial(write, model.state), {}
+    return partial(write, model.program, allow_worse=config.allow_worse), {}

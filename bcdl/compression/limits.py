@@ -11,8 +11,8 @@ from bcdl.compression.subject import Graph, Subject
 from bcdl.data.examples import Source
 from bcdl.errors import require
 from bcdl.export.integer import Firmware
-from bcdl.export.integer.fidelity import unfaithful
-from bcdl.export.integer.lowering import lower, require_one_port
+from bcdl.export.integer.checks import checked_firmware
+from bcdl.export.integer.lowering import require_one_port
 from bcdl.graph.ranges import SAMPLE, with_ranges
 from bcdl.graph.weights import Array
 
@@ -95,8 +95,9 @@ class Limits:
         """Of integer C that the limits were set for, and that does not follow its file."""
         if _LINKED & self.most.keys() and self.examples is not None:
             assert isinstance(ranged, Graph)
-            if warning := unfaithful(lower(ranged.program), self.examples):
-                yield warning
+            check = checked_firmware(ranged.program, b"", self.examples, "examples", True).check
+            if check.verdict == "worse":
+                yield str(check)
 
 
 def spelled(used: Mapping[str, int]) -> str:

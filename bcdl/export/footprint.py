@@ -15,12 +15,14 @@ from bcdl.storage import write_atomically
 
 
 class Footprint(NamedTuple):
-    """`flash` and `ram` are bytes. `note` says what each counts, and which is an estimate."""
+    """`flash` and `ram` are bytes. `note` says what each counts, and which is an estimate.
+    `check` says how the export was compared with its file."""
 
     files: list[Path]
     flash: int
     ram: int
     note: str
+    check: str
 
 
 def require_graph(program: object) -> None:
@@ -67,7 +69,7 @@ def write_files(folder: Path, contents: Mapping[str, bytes | str]) -> list[Path]
     return [folder / name for name in contents]
 
 
-def write_for_runtime(program: Program, path: Path, content: bytes) -> Footprint:
+def write_for_runtime(program: Program, path: Path, content: bytes, check: str) -> Footprint:
     """Writes a model whose memory is planned by its runtime, so that RAM is an estimate."""
     parameters = sum(
         op.weights.values.size + op.weights.bias.size for op in program.layers.values()
@@ -78,4 +80,5 @@ def write_for_runtime(program: Program, path: Path, content: bytes) -> Footprint
         ram=4 * (parameters + program.peak_floats()),
         note="Flash is the file's length. RAM is an estimate: float weights and the activations "
         "of one example. Neither counts the runtime.",
+        check=check,
     )

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnxruntime import InferenceSession
 
 from bcdl import __version__
+from bcdl.export.checks import checked
 from bcdl.export.footprint import (
     Footprint,
     metadata,
@@ -39,10 +41,17 @@ _ACTIVATIONS: dict[ops.ActivationKind, tuple[str, dict[str, Any]]] = {
 _ARITHMETIC = {"+": "Add", "-": "Sub", "*": "Mul", "/": "Div"}
 
 
-def write(program: Program, folder: Path) -> Footprint:
+def write(program: Program, folder: Path, allow_worse: bool = False) -> Footprint:
     """Writes `model.onnx`, from "input" to "logits", for any batch size."""
     require_graph(program)
-    return write_for_runtime(program, folder / "model.onnx", _model(program).SerializeToString())
+    content, (inputs, outputs) = _model(program).SerializeToString(), port_names(program)
+
+    def run(batches: list[Array]) -> list[Array]:
+        session = InferenceSession(content, providers=["CPUExecutionProvider"])
+        return session.run(outputs, dict(zip(inputs, batches, strict=True)))
+
+    check = checked(program, "ONNX model, run by onnxruntime,", run, allow_worse)
+    return write_for_runtime(program, folder / "model.onnx", content, check)
 
 
 def _model(program: Program) -> ModelProto:

@@ -5,12 +5,15 @@ from pathlib import Path
 
 import torch
 
+from bcdl.capture.calls import as_array, tensors_in
 from bcdl.capture.module import ProgramModule
+from bcdl.export.checks import checked
 from bcdl.export.footprint import Footprint, metadata, require_graph, write_for_runtime
 from bcdl.graph.program import Program
+from bcdl.graph.weights import Array
 
 
-def write(program: Program, folder: Path) -> Footprint:
+def write(program: Program, folder: Path, allow_worse: bool = False) -> Footprint:
     """Writes `model.pt2`, for any batch size."""
     require_graph(program)
     module = ProgramModule(program).eval()
@@ -30,4 +33,11 @@ def write(program: Program, folder: Path) -> Footprint:
         node.meta.pop("stack_trace", None)
     archive = io.BytesIO()
     torch.export.save(exported, archive, extra_files=metadata(program))
-    return write_for_runtime(program, folder / "model.pt2", archive.getvalue())
+    content = archive.getvalue()
+
+    def run(batches: list[Array]) -> list[Array]:
+        outputs = torch.export.load(io.BytesIO(content)).module()(*map(torch.from_numpy, batches))
+        return list(map(as_array, tensors_in(outputs)))
+
+    check = checked(program, "archive, loaded by torch,", run, allow_worse)
+    return write_for_runtime(program, folder / "model.pt2", content, check)

@@ -2,10 +2,12 @@
 
 from pathlib import Path
 
-from safetensors.torch import save
+import torch
+from safetensors.torch import load, save
 
 from bcdl.capture.state import tensors_of
 from bcdl.codec.state import State
+from bcdl.errors import require
 from bcdl.export.footprint import Footprint, write_files
 
 
@@ -18,9 +20,17 @@ def write(state: State, folder: Path) -> Footprint:
         for number, name in enumerate(entry.names)
     }
     content = save(tensors, {"format": "pt"})
+    read = load(content)
+    for name, tensor in tensors.items():
+        same = (tensor.dtype, tensor.shape) == (read[name].dtype, read[name].shape)
+        require(
+            same and torch.equal(*(x.view(-1).view(torch.uint8) for x in (tensor, read[name]))),
+            f"safetensors changed the tensor {name}, so nothing was written. Upgrade safetensors.",
+        )
     return Footprint(
         write_files(folder, {"model.safetensors": content}),
         flash=len(content),
         ram=sum(entry.nbytes for entry in state.entries),
         note="Flash is the file's length. RAM counts the tensors, but no activations.",
+        check=f"Read back, each of its {len(read):,} tensors has the bits that the file gives.",
     )

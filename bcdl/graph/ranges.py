@@ -1,14 +1,16 @@
 """The range of each value of a program, which the integer export scales its activations to."""
 
 from dataclasses import replace
+from math import prod
 
 import numpy as np
 
 from bcdl.errors import require
 from bcdl.graph.interpreter import predict
+from bcdl.graph.ops import Affine
 from bcdl.graph.program import Extent, Program, Range
 from bcdl.graph.steps import code_of, step_of
-from bcdl.graph.weights import Array
+from bcdl.graph.weights import Array, along_channels
 
 SAMPLE = 1024  # examples that are enough to measure on
 _UNLIKE = 64  # a channel that is so much narrower than the input's range loses too many bits
@@ -44,6 +46,22 @@ def with_ranges(program: Program, *inputs: Array) -> Program:
     if byte_range := _byte_range(program, np.asarray(inputs[0])):
         return replace(program, byte_range=byte_range)
     return replace(program, extents=_extents(np.min(lows, 0), np.max(highs, 0)))
+
+
+def entry_lines(program: Program) -> tuple[Array, Array]:
+    """For each number of the entry: its place in an example, and its gain and offset."""
+    signature = program.signature
+    places = np.arange(prod(signature.shape)).reshape(signature.shape)
+    places = np.moveaxis(places, -1, 0) if signature.layout == "channels_last" else places
+    places = places.reshape(program.shapes[0])
+    lines = np.stack([np.ones(places.shape), np.zeros(places.shape)])
+    for op, _ in program.nodes[: program.entry]:
+        if isinstance(op, Affine):
+            lines = lines * along_channels(op.scale, places.ndim)
+            lines[1] += along_channels(op.shift, places.ndim)
+        else:
+            lines, places = op.apply(lines), op.apply(places[None])[0]
+    return places, lines
 
 
 def _byte_range(program: Program, x: Array) -> tuple[float, float] | None:

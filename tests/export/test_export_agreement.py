@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from programs import BY_HAND, batches_for, inputs_for, listed, random_program
+from programs import BY_HAND, batches_for, every_op, inputs_for, listed, random_program
 from runtimes import in_c, in_onnxruntime, in_torch
 
 import bcdl
@@ -19,7 +19,9 @@ def assert_close(actual, expected):
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES)
-@pytest.mark.parametrize("build", BY_HAND)
+@pytest.mark.parametrize(
+    "build", [pytest.param(f, marks=[pytest.mark.slow] * (f is every_op)) for f in BY_HAND]
+)
 def test_programs_built_by_hand(build, runtime, tmp_path):
     program = build()
     x, *others = batches_for(program, 5)

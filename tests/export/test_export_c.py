@@ -23,6 +23,7 @@ def symbols(folder, *options):
     return [line.split() for line in listing.splitlines()]
 
 
+@pytest.mark.slow
 def test_stays_inside_its_arrays(tmp_path):
     flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     program = every_op()

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from programs import every_op, residual, small_lenet
-from small_nets import measured
+from small_nets import examples, measured
 
 import bcdl
 from bcdl.codec.file import encode
@@ -57,8 +57,10 @@ def test_export_page(model):
     assert "digits_predict" in Path("firmware/model.h").read_text()
 
 
+@pytest.mark.slow
 def test_microcontroller_guide(model):
     Path("model.bcdl").write_bytes(encode(measured(model.program)).content)
+    np.save("images.npy", examples(model.program).astype(np.uint8))
     exec(*blocks("microcontroller.md", "python"), scope := {})
     export, on_this_machine, for_cortex_m = blocks("microcontroller.md", "bash")
     shell(export)
@@ -86,9 +88,8 @@ def test_a_record_has_its_documented_figures(record):
     [row] = re.findall(rf"^\| \[`{record}`\]\S+ \| (.*) \|$", page, re.MULTILINE)
     error, flash, ram, _ = (float(re.sub("[,%]", "", cell)) for cell in row.split(" | "))
     with np.load(Path(bcdl.__file__).parent / "data/mnist.npz") as mnist:
-        firmware = bcdl.load(ROOT / f"docs/results/{record}.bcdl").to_integer(
-            mnist["x_train"][:1024]
-        )
+        images = None if record == "spoken_digits" else mnist["x_train"][:1024]
+        firmware = bcdl.load(ROOT / f"docs/results/{record}.bcdl").to_integer(images)
         if record == "mnist_firmware":  # the others need data, or ranges, that no file holds
             wrong = firmware.twin.predict_int(mnist["x_test"]).argmax(1) != mnist["y_test"]
             assert 100 * wrong.mean() == pytest.approx(error)

@@ -148,6 +148,7 @@ def test_narrowest_type(values, kind):
     assert (narrow.dtype, narrow.tolist()) == (kind, values)
 
 
+@pytest.mark.slow
 def test_pt2_loads_without_bcdl_at_any_batch_size(tmp_path):
     program = residual()
     pt2.write(program, tmp_path)

@@ -55,6 +55,7 @@ def hard_inputs(twin):
     return np.vstack([usual, extreme, *tones, ends[:, None].repeat(size, 1), 0 * usual[:1]])
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(st.sampled_from([small_net, small_net, usual_net]), st.integers(0, 10**6))
 @example(sound_net, 0)
@@ -200,7 +201,7 @@ def test_examples_for_ranges_are_checked_as_those_to_predict_are():
     program = small_lenet()
     signature = replace(program.signature, usual=Usual(0, 30, 255))
     model = bcdl.CompressedModel(encode(replace(program, signature=signature)).content)
-    with pytest.warns(UserWarning, match="no other scaling"):
+    with pytest.raises(bcdl.BcdlError, match="no other scaling"):
         model.to_integer(examples(program) / 255)
     with pytest.raises(bcdl.BcdlError):
         model.to_integer(["a"])

@@ -14,13 +14,20 @@ from bcdl.export.c.schedule import (
     schedule,
 )
 from bcdl.export.c.tables import nbytes, tables
+from bcdl.export.c.trial import tried
 from bcdl.export.footprint import Footprint, port_names, require_graph, write_files
 from bcdl.graph.program import Program
 
 _POINTER_BYTES = 4  # on a 32-bit microcontroller
 
 
-def write(program: Program, folder: Path, prefix: str = "model", name: str = "model") -> Footprint:
+def write(
+    program: Program,
+    folder: Path,
+    prefix: str = "model",
+    name: str = "model",
+    allow_worse: bool = False,
+) -> Footprint:
     """Writes `name`.c and `name`.h. Every public name in them starts with `prefix`."""
     require_graph(program)
     check_names(prefix, name, folder)
@@ -53,12 +60,14 @@ def write(program: Program, folder: Path, prefix: str = "model", name: str = "mo
         for suffix in "ch"
     }
     names = sum(len(name.encode()) + 1 + _POINTER_BYTES for name in program.output_names)
+    check = tried(program, sources, prefix, name, allow_worse)
     return Footprint(
         write_files(folder, sources),
         flash=sum(map(nbytes, arrays.values())) + names,
         ram=4 * arena,
         note="Flash counts weights, tables and class names, but not machine code. RAM counts "
         "the static buffers, but not the stack or the caller's input and logits.",
+        check=check,
     )
 
 

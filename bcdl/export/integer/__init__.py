@@ -16,6 +16,7 @@ from bcdl.export.integer.layout import Layout
 from bcdl.export.integer.lowering import lower
 from bcdl.graph.program import Program
 from bcdl.graph.weights import Array
+from bcdl.tasks.check import Check
 
 # They make the folder a CMake project and an Arduino library, for all the models in it. So any
 # that is there already stays.
@@ -52,11 +53,13 @@ def file_names(name: str) -> dict[str, str]:
 
 
 class Firmware:
-    """`twin` runs it in numpy. `flash` and `ram` are estimates for a Cortex-M0, in bytes."""
+    """`twin` runs it in numpy. `flash` and `ram` are estimates for a Cortex-M0, in bytes.
+    `check` compares it with its file, if there were examples to do that on."""
 
-    def __init__(self, program: Program, content: bytes = b"") -> None:
+    def __init__(self, program: Program, content: bytes = b"", wide: bool = False) -> None:
         """`program` must hold its ranges. `content` is its file, whose hash goes in the header."""
-        self.twin = lower(program)
+        self.twin = lower(program, wide)
+        self.check = Check("unchecked", what="integer C", against="file")
         self.layout = Layout(self.twin)
         self._sha256 = content and sha256(content).hexdigest()
         self.flash, self.ram = sizes.flash(self.layout), sizes.ram(self.layout)
@@ -90,7 +93,8 @@ class Firmware:
             path: environment.get_template(f"{template}.jinja").render(values)
             for path, template in (file_names(name) | shared).items()
         }
-        return Footprint(write_files(Path(folder), sources), self.flash, self.ram, sizes.NOTE)
+        files = write_files(Path(folder), sources)
+        return Footprint(files, self.flash, self.ram, sizes.NOTE, str(self.check))
 
 
 def _fixed_point(gains: Array, offsets: Array) -> dict[str, list[int]]:

@@ -10,6 +10,7 @@ from bcdl.export.integer.cells import BYTE, SHORT, Buffer, View
 from bcdl.export.integer.layer import Draft
 from bcdl.graph import ops
 from bcdl.graph.program import Program, Range
+from bcdl.graph.ranges import entry_lines
 from bcdl.graph.weights import Array, Weights, along_channels
 
 _SLACK = 16  # a channel keeps the common scale, and so its weights, down to this share of it
@@ -58,23 +59,15 @@ def input_of(program: Program) -> Input:
     """Bytes and sound samples go in as they are. Other values take 16 bits each, after any
     standardisation that the program starts with."""
     signature, size = program.signature, prod(program.signature.shape)
-    places = np.arange(size).reshape(signature.shape)
-    places = np.moveaxis(places, -1, 0) if signature.layout == "channels_last" else places
-    places = places.reshape(program.shapes[0])
     buffer = Buffer(size, BYTE if signature.pixels or program.byte_range else SHORT, "input")
     if buffer.kind == BYTE or signature.rate:
+        places, _ = entry_lines(replace(program, nodes=()))
         low, high = program.byte_range or (0, 255)
         gain = 255 / (high - low)
         line = np.array([[gain], [0 - low * gain]], np.float32)
         return Input(0, View(buffer, places, 1 / gain, 0 - low * gain), buffer, *line)
 
-    lines = np.stack([np.ones(places.shape), np.zeros(places.shape)])
-    for op, _ in program.nodes[: program.entry]:
-        if isinstance(op, ops.Affine):
-            lines = lines * along_channels(op.scale, places.ndim)
-            lines[1] += along_channels(op.shift, places.ndim)
-        else:
-            lines, places = op.apply(lines), op.apply(places[None])[0]
+    places, lines = entry_lines(program)
     value: View | Features
     x = value = View(buffer, places, View.new((1,), SHORT, program.ranges[program.entry]).scale)
     if program.extents:

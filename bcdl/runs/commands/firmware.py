@@ -3,7 +3,9 @@
 from dataclasses import replace
 
 from bcdl.capture.calls import as_array
+from bcdl.errors import BcdlError
 from bcdl.export.integer import Firmware
+from bcdl.export.integer.checks import checked_firmware
 from bcdl.graph.ranges import SAMPLE
 from bcdl.model import CompressedModel
 from bcdl.runs.commands.datasets import load_dataset
@@ -14,11 +16,22 @@ from bcdl.training.metrics import Predictor
 
 
 def measured(model: CompressedModel, config: Config) -> tuple[Firmware, dict[str, list[float]]]:
-    """With the validation and test errors of the file, and of its integer C."""
-    config = with_data_of_file(config)
-    dataset, task = data_for_file(model, config, lambda: load_dataset(config))
+    """With the validation and test errors of the file and of its integer C, if there are labels."""
+    named = bool(config.data)
+    try:
+        config = with_data_of_file(config)
+        dataset, task = data_for_file(model, config, lambda: load_dataset(config))
+    except BcdlError as error:
+        if named or not model.program.ranges:
+            raise
+        print(f"Note: the file holds its ranges, so only the check needs data. {error}")
+        return model.to_integer(), {}
     examples, _ = dataset.train.as_stored().at_most(SAMPLE).batch(slice(None))
-    firmware = model.to_integer(as_array(examples))
+    firmware = checked_firmware(
+        model.program, model.content, as_array(examples), "training examples", config.allow_worse
+    )
+    if not dataset.labelled:
+        return firmware, {}
     twin, splits = firmware.twin, (dataset.val, dataset.test)
     its_task = replace(task, probabilities=task.probabilities and not twin.left_off)
     predictors = {

@@ -129,7 +129,7 @@ KEYS = {
     "run": (*_TRAIN, "samples", "unfamiliar", *_COMPRESS, *_JOB),
     "predict": ("file", "input", "decimal"),
     "inspect": ("file",),
-    "export": ("file", "format", "integer", "prefix", "name", "data", "task", *_OUT),
+    "export": ("file", "format", "integer", "prefix", "name", "data", "task", "allow_worse", *_OUT),
     "report": ("runs", *_OUT),
     "papers": ("nets", "net", "data", "train", "seed", "device", "threads", "allow_worse", "out"),
 }

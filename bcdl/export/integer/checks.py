@@ -1,0 +1,59 @@
+"""Integer C that follows its file on some examples, or else an error."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from bcdl.data.usual import suspicion
+from bcdl.errors import WorseError, require
+from bcdl.export.integer import Firmware
+from bcdl.export.integer.cells import BYTE
+from bcdl.export.integer.lowering import require_one_port, result
+from bcdl.export.integer.plan import Plan
+from bcdl.graph.interpreter import predict
+from bcdl.graph.program import Program
+from bcdl.graph.ranges import with_ranges
+from bcdl.graph.weights import Array
+from bcdl.tasks.check import Check, compare
+
+_MOST = 256  # examples that it is checked on
+
+
+def checked_firmware(
+    program: Program, content: bytes, examples: Array, data: str, allow_worse: bool
+) -> Firmware:
+    """`data` says what the examples are. Ranges that the file holds stay, and so do its 8-bit
+    maps, as its budgets were met with those."""
+    require_one_port(program)
+    program.check_batches([examples.shape])
+    require(len(examples), "Integer C cannot be measured on no examples. Give some.")
+    odd, stored = suspicion(examples.astype(np.float32), program), bool(program.ranges)
+    # Ranges from such examples would pass the check on them, and fail on real inputs.
+    require(stored or allow_worse or not odd, f"{odd} If they are right, set allow_worse.")
+    ranged = program if stored else with_ranges(program, examples)
+    sample = examples[:: -(-len(examples) // _MOST)].astype(np.float32)
+    firmware = Firmware(ranged, content)
+    firmware.check = _check(firmware.twin, sample, "integer C", data)
+    narrow = firmware.twin.kind == BYTE
+    if firmware.check.verdict == "worse" and narrow and not stored:
+        firmware = Firmware(ranged, content, wide=True)
+        firmware.check = _check(firmware.twin, sample, "integer C with 16-bit activations", data)
+    if firmware.check.verdict != "worse" or allow_worse:
+        return firmware
+    remedy = "Use the float C export"
+    if narrow and stored:
+        remedy += ", or a file without max_flash, max_ram and max_macs, whose maps may take 16 bits"
+    cause = odd or "Values of very different sizes share a scale inside the net."
+    raise WorseError(f"{firmware.check} {cause} {remedy}; allow_worse accepts this one.", firmware)
+
+
+def _check(twin: Plan, x: Array, what: str, data: str) -> Check:
+    """The file is read where the twin ends, before a softmax or sigmoid that is left off."""
+    program, (last, left_off) = twin.program, result(twin.program)
+    parts: list[Array] = []
+    predict(program, x, watch=lambda value, y: parts.append(y) if value == last else None)
+    found, task = twin.predict(x), program.task
+    task = replace(task, probabilities=False) if task and left_off else task
+    expected = np.concatenate(parts).reshape(found.shape)
+    check = compare(task, [expected], [found], what=what, data=data)
+    return check if check.file_error else replace(check, worst=None)
