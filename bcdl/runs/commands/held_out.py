@@ -19,8 +19,8 @@ from bcdl.data.examples import Examples
 from bcdl.errors import BcdlError, require
 from bcdl.runs.config.configs import read_config
 from bcdl.runs.config.schema import Config
+from bcdl.runs.store.files import maker_of
 from bcdl.runs.store.folders import SPLITS
-from bcdl.runs.store.origins import maker_of
 from bcdl.runs.store.records import JobRecord, TrainRecord
 from bcdl.runs.terminal import shown
 from bcdl.storage import write_atomically

@@ -14,7 +14,7 @@ from bcdl.errors import BcdlError, require
 from bcdl.runs.config.configs import as_yaml, read_config
 from bcdl.runs.config.request import Request, key_of
 from bcdl.runs.config.schema import GROUPS, JOBS, KEYS, Config, Group
-from bcdl.runs.store.files import open_model
+from bcdl.runs.store.files import data_name, open_model, with_data_of_file
 from bcdl.runs.store.folders import (
     OWN_FILES,
     RESULTS,
@@ -24,7 +24,6 @@ from bcdl.runs.store.folders import (
     refuse_to_delete_input,
     refuse_to_overwrite,
 )
-from bcdl.runs.store.origins import data_name, with_data_of_file
 from bcdl.runs.store.records import CompressRecord, JobRecord, now
 from bcdl.runs.store.replacing import drafts, files_in, final_place, new_draft, publish
 from bcdl.runs.store.trained import newest_run, trained_run
