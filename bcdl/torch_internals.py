@@ -28,6 +28,11 @@ def default_arguments(op: Any) -> dict[str, Any]:
     return {parameter.name: parameter.default_value for parameter in op._schema.arguments}
 
 
+def drop_guards(exported: torch.export.ExportedProgram) -> None:
+    """torch 2.9 cannot run traced guards on *inputs. Loading derives those of shapes again."""
+    exported._guards_code = []
+
+
 def set_tensor(module: nn.Module, name: str, tensor: Tensor) -> None:
     """`setattr` that also puts a computed tensor in a parameter's place, as `functional_call` does
     for the length of one call."""

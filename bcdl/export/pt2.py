@@ -11,6 +11,7 @@ from bcdl.export.checks import checked
 from bcdl.export.footprint import Footprint, metadata, require_graph, write_for_runtime
 from bcdl.graph.program import Program
 from bcdl.graph.weights import Array
+from bcdl.torch_internals import drop_guards
 
 
 def write(program: Program, folder: Path, allow_worse: bool = False) -> Footprint:
@@ -27,8 +28,7 @@ def write(program: Program, folder: Path, allow_worse: bool = False) -> Footprin
     for example in examples:
         sizes[example] = {0: torch.export.Dim.DYNAMIC}
     exported = torch.export.export(module, examples, dynamic_shapes=sizes)
-    # torch 2.9 cannot run traced guards on *inputs. Loading derives those of shapes again.
-    exported._guards_code = []
+    drop_guards(exported)
     for node in exported.graph.nodes:  # it names the folders that bcdl and torch lie in
         node.meta.pop("stack_trace", None)
     archive = io.BytesIO()

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from bcdl.errors import BcdlError, require
 from bcdl.foreign import other_kind
+from bcdl.torch_internals import COMPILED
 
 _HOW_TO_SAVE = "Save the weights with torch.save(net.state_dict(), FILE)."
 _USUAL_PLACES = ("state_dict.", "model_state_dict.", "model.", "net.")
@@ -71,7 +72,7 @@ def _dictionaries(content: Any, place: str = "", depth: int = 3) -> Iterator[tup
 
 def _plain(key: object) -> str:
     """torch.compile puts this into the names below whichever module it wraps."""
-    return str(key).replace("_orig_mod.", "")
+    return str(key).replace(f"{COMPILED}.", "")
 
 
 def _state_in(path: Path, own: State) -> tuple[str, State]:

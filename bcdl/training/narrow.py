@@ -48,12 +48,20 @@ def narrowed(model: nn.Module, optimizer: torch.optim.Optimizer, units: Units) -
         for name, layer in noisy_layers(model).items():
             if name not in units or layer.product.groups > 1 or layer.posterior().score is None:
                 continue
-            if any(buffer.dim() for buffer in layer.buffers()):  # its axes could mean anything
+            if not _lines_up(layer):
                 continue
             rows, columns = (torch.from_numpy(mask).to(layer.weight.device) for mask in units[name])
             if not (rows.all() and columns.all()):
                 stack.enter_context(_narrowed(layer, optimizer, rows, columns))
         yield
+
+
+def _lines_up(layer: NoisyLayer) -> bool:
+    """Whether its tensors' axes are known to be its units. A buffer's could mean anything."""
+    return not any(buffer.dim() for buffer in layer.buffers()) and all(
+        p.dim() and all(n in (1, m) for n, m in zip(p.shape[:2], layer.weight.shape, strict=False))
+        for p in layer.parameters()
+    )
 
 
 @contextmanager

@@ -68,9 +68,16 @@ def test_noisy_evaluation_reaches_a_methods_own_modules():
     assert not model.drop.training
 
 
-def test_a_layer_with_a_buffer_keeps_its_dead_units():
+@pytest.mark.parametrize(
+    "tensor",
+    [
+        nn.Buffer(torch.zeros(7, 3)),
+        *(nn.Parameter(torch.zeros(shape)) for shape in [(), 3, (3, 7)]),
+    ],
+)
+def test_a_layer_with_a_tensor_of_unknown_axes_keeps_its_dead_units(tensor):
     model = bcdl.convert(nn.Sequential(nn.Linear(3, 7), nn.Linear(7, 2)), "sparse_vd")
-    model[0].register_buffer("average", torch.zeros(7, 3))
+    model[0].average = tensor
     live = np.arange(7) < 5
     units = {"0": (live, np.ones(3, bool)), "1": (np.ones(2, bool), live)}
     with narrowed(model, torch.optim.SGD(model.parameters()), units):
