@@ -156,7 +156,7 @@ class CompressedModel:
             examples: A batch as `predict` takes it. The C is compared with the file on these. A
                 file that holds no activation ranges needs them, to measure those on.
             allow_worse: Accept C that is much worse than the file, which is else a `WorseError`,
-                and examples that seem to be on another scale than the model's data.
+                and examples that are too few, or on another scale than the model's data.
         """
         from bcdl.export.integer import Firmware
         from bcdl.export.integer.checks import checked_firmware

@@ -203,6 +203,8 @@ def test_examples_for_ranges_are_checked_as_those_to_predict_are():
     model = bcdl.CompressedModel(encode(replace(program, signature=signature)).content)
     with pytest.raises(bcdl.BcdlError, match="no other scaling"):
         model.to_integer(examples(program) / 255)
+    with pytest.raises(bcdl.BcdlError, match="at least 8 examples"):
+        model.to_integer(examples(program, 1))
     with pytest.raises(bcdl.BcdlError):
         model.to_integer(["a"])
     with pytest.raises(bcdl.BcdlError, match="Call quantize first"):

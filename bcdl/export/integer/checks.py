@@ -15,6 +15,7 @@ from bcdl.graph.program import Program
 from bcdl.graph.ranges import with_ranges
 from bcdl.graph.weights import Array
 from bcdl.tasks.check import Check, compare
+from bcdl.tasks.outputs import FEWEST_ANSWERS
 
 _MOST = 256  # examples that it is checked on
 
@@ -30,6 +31,11 @@ def checked_firmware(
     odd, stored = suspicion(examples.astype(np.float32), program), bool(program.ranges)
     # Ranges from such examples would pass the check on them, and fail on real inputs.
     require(stored or allow_worse or not odd, f"{odd} If they are right, set allow_worse.")
+    require(
+        stored or allow_worse or len(examples) >= FEWEST_ANSWERS,
+        f"Real inputs would overrun ranges that were measured on {len(examples)}. Give at least "
+        f"{FEWEST_ANSWERS} examples, and best some hundreds.",
+    )
     ranged = program if stored else with_ranges(program, examples)
     sample = examples[:: -(-len(examples) // _MOST)].astype(np.float32)
     firmware = Firmware(ranged, content)
