@@ -62,7 +62,7 @@ def test_a_method_trains_without_waiting_at_each_step_and_is_compressed(gpu, met
         list(fit(model, data, data.subset(slice(4)), Recipe(1, batch_size=4)))
         return gpu.waits - before
 
-    model = bcdl.convert(small_net(), method)
+    model = bcdl.convert(small_net(), method, example_input=examples(2).inputs)
     assert waits(5) == waits(2)
     x, y = examples(10).batch(slice(None))
     small = bcdl.compress(model, x, weights_only=True, data=(x, y), step=0.5, tune=QUICK)
