@@ -1,27 +1,32 @@
 """Compression for a model trained in the user's own loop, or by someone else."""
 
 import inspect
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, get_args
 
 import torch
 from torch import nn
 
-from bcdl.capture.calls import Inputs, judged, map_tensors, tensors_in
+from bcdl.capture.calls import Inputs, map_tensors, tensors_in
 from bcdl.compression import pipeline
-from bcdl.compression.goal import Goal, Loss, Metric
-from bcdl.compression.pipeline import Data, in_float32
+from bcdl.compression.data import Data
+from bcdl.compression.evaluate.criterion import Loss, Metric, Scoring
+from bcdl.compression.job import Job, isolated
 from bcdl.compression.settings import Settings, Tuning
 from bcdl.data.augment import BY_NAME, Augmentation
 from bcdl.data.examples import Augment, Source
 from bcdl.data.given import as_inputs, spooled
+from bcdl.data.hugging_face import with_labels_applied
 from bcdl.errors import BcdlError, require, suggest
 from bcdl.graph.program import Signature
-from bcdl.methods.convert import freeze
+from bcdl.methods.convert import unwrap
 from bcdl.model import CompressedModel
 from bcdl.tasks import Kind
+from bcdl.tasks.check import CALIBRATION, GIVEN, VALIDATION
 
 _HELD_OUT, _HELD_OUT_OF_CALIBRATION = 1 / 5, 1 / 8
 _MOST_HELD_OUT = 20_000  # examples; every choice runs through them all
@@ -50,20 +55,23 @@ def compress(
     bits: int | None = None,
     tune: Tuning | None = None,
     augment: str | Augment | None = None,
+    allow_worse: bool = False,
     seed: int = 0,
 ) -> CompressedModel:
-    """Prunes, shrinks, quantises and codes a model, converted or not. The model is left as it is.
+    """Prunes, quantises, fine-tunes and encodes a model, converted or not, and leaves it as it is.
 
-    The result's `check` compares it with the model, and a warning says if it is much worse.
+    The stages are printed to standard error. The result's `check` compares it with the model, and
+    a file that is much worse raises `WorseError`.
 
     Args:
+        model: Any module that can be copied. Its device is the one that is worked on.
         example_input: A batch as the model takes it: a tensor, a tuple, or a dict of keywords.
         data: Examples to fine-tune on: a pair (inputs, targets), a Dataset or batches.
         val_data: Examples on which everything is chosen, best ones that the model has not been
             trained on; by default a fifth of `data`, or an eighth of `calibration`.
         calibration: Inputs without labels, in place of `data`: one tensor, or batches shaped like
             the example. Nothing is trained, unless `tune` is given.
-        weights_only: Store the state dict and no graph, for `load_into`. Takes any model.
+        weights_only: Store the state dict and no graph, for `load_into`, whatever its ops.
         task: classification, binary, multilabel or regression; inferred where that is unambiguous.
         metric: What choices and `max_error_increase` go by: "error", "balanced_error", or
             (outputs, targets) -> a number, lower being better.
@@ -82,10 +90,23 @@ def compress(
         tune: Options of fine-tuning. `Tuning(epochs=0)` turns it off.
         augment: "affine", "crop_flip", "audio", or a function of a batch's inputs. Fine-tuning
             applies it to every batch, for the teacher too. The targets stay as they are.
+        allow_worse: Return the file even if its verdict is `worse`.
+        seed: Seeds calibration and fine-tuning.
     """
     require(isinstance(model, nn.Module), f"Pass a torch module, not a {type(model).__name__}.")
-    budgets, for_c = (max_bytes, max_error_increase), (max_flash, max_ram, max_macs)
-    settings = Settings(threshold, step, bits, *budgets, weights_only, tune or Tuning(), *for_c)
+    settings = Settings(
+        max_bytes=max_bytes,
+        max_error_increase=max_error_increase,
+        max_flash=max_flash,
+        max_ram=max_ram,
+        max_macs=max_macs,
+        threshold=threshold,
+        step=step,
+        bits=bits,
+        weights_only=weights_only,
+        allow_worse=allow_worse,
+        tune=tune or Tuning(),
+    )
     distils = settings.tune.distill
     require(teacher is None or distils, "A teacher needs tune=Tuning(distill=...) above 0.")
     require(data is None or calibration is None, "Give data or calibration, not both.")
@@ -100,61 +121,45 @@ def compress(
         "calibration has no labels, which loss, class_weights and a tune.distill below 1 need. "
         "Leave those out, or give data.",
     )
-    goal = Goal(task, (), metric, loss, class_weights, knows_loss=fits_labels)
-
-    # Fine-tuning seeds torch, which must not disturb a training run that goes on afterwards.
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.enable_grad():
-        device = next(model.parameters(), torch.empty(0)).device
-        example = _example(example_input, device, weights_only)
-        frozen = freeze(model, prune=False)
-        example = example if weights_only else _in_forwards_order(example, frozen)
-        outputs = _output_size(in_float32(frozen, device), example)
-        given = {"data": data, "val_data": val_data, "calibration": calibration}
-        sources = {
-            name: spooled(
-                name, each, example, outputs, labelled=name != "calibration", any_shape=weights_only
-            )
-            for name, each in given.items()
-            if each is not None
-        }
-        train, val = sources.get("data") or sources.get("calibration"), sources.get("val_data")
-        if train and calibration is not None:
-            require(
-                len(train) == 1 or _varies(train),
-                "The inputs in calibration are all the same, so a file could ignore its input and "
-                "pass the check. Give real ones, or leave calibration out.",
-            )
-        if train and val is None:
-            require(len(train) > 1, "One example is too few to hold some out. Give more.")
-            share = _HELD_OUT if calibration is None else _HELD_OUT_OF_CALIBRATION
-            train, val = train.hold_out(min(share, _MOST_HELD_OUT / len(train)))
-        tunes = data is not None or (calibration is not None and tune is not None)
-        if augment not in (None, "none"):
-            require(tunes, "augment acts in fine-tuning. Give data, or calibration with tune.")
-            train = train and replace(train, augment=_augmentation(augment, example, train))
-        outcome = pipeline.run(
-            model,
-            example,
-            settings,
-            Data(train or val, val, tunes) if val else None,
-            goal,
-            frozen=frozen,
-            teacher=None if teacher is None else in_float32(freeze(teacher, prune=False), device),
-            seed=seed,
-        )
-    for note in outcome.notes:
-        warnings.warn(note, stacklevel=2)
-    return outcome.best
-
-
-def _varies(examples: Source) -> bool:
-    first = list(tensors_in(examples.batch(slice(0, 1))[0]))
-    return any(
-        x.shape[1:] != one.shape[1:] or (x != one).any()
-        for inputs, _ in examples.batches()
-        for x, one in zip(tensors_in(inputs), first, strict=True)
+    scoring = Scoring(task, (), metric, loss, class_weights, knows_loss=fits_labels)
+    tunes = data is not None or (calibration is not None and tune is not None)
+    augments = augment not in (None, "none")
+    require(
+        tunes or not augments, "augment acts in fine-tuning. Give data, or calibration with tune."
     )
+
+    with isolated():
+        plain = unwrap(model)
+        example = _example(example_input, plain, weights_only)
+        read = partial(spooled, example=example, model=plain, any_shape=weights_only)
+        train = val = None
+        if data is not None:
+            train = read("data", data, labelled=True)
+        if calibration is not None:
+            train = read("calibration", calibration, labelled=False)
+        if val_data is not None:
+            val = read("val_data", val_data, labelled=True)
+        given = _data(train, val, tunes)
+        if given and augments:
+            change = _augmentation(augment, example, given.train)
+            given = replace(given, train=replace(given.train, augment=change))  # type: ignore[type-var]
+        job = Job.of(model, example, settings, given, scoring, teacher=teacher, seed=seed)
+        result = pipeline.run(job, partial(print, file=sys.stderr))
+    for note in job.notes:
+        warnings.warn(note, stacklevel=2)
+    return result.accepted()
+
+
+def _data(train: Source | None, val: Source | None, tunes: bool) -> Data | None:
+    if val:
+        return Data(train or val, val, VALIDATION, tunes)
+    if not train:
+        return None
+    require(len(train) > 1, "One example is too few to hold some out. Give more.")
+    share, origin = (
+        (_HELD_OUT, GIVEN) if train.labelled else (_HELD_OUT_OF_CALIBRATION, CALIBRATION)
+    )
+    return Data(*train.hold_out(min(share, _MOST_HELD_OUT / len(train))), origin, tunes)
 
 
 def _augmentation(given: Any, example: Inputs, train: Source) -> Augment:
@@ -173,9 +178,11 @@ def _augmentation(given: Any, example: Inputs, train: Source) -> Augment:
     return given
 
 
-def _example(given: Any, device: torch.device, weights_only: bool) -> Inputs:
+def _example(given: Any, model: nn.Module, weights_only: bool) -> Inputs:
+    device = next(model.parameters(), torch.empty(0)).device
     try:
-        example = map_tensors(lambda x: x.to(device, copy=True), as_inputs(given))
+        example = as_inputs(with_labels_applied(model, given))
+        example = map_tensors(lambda x: x.to(device, copy=True), example)
     except (TypeError, ValueError) as error:
         raise BcdlError(
             f"example_input must be a tensor, or a tuple or dict of them: {error}"
@@ -185,25 +192,8 @@ def _example(given: Any, device: torch.device, weights_only: bool) -> Inputs:
         tensors and tensors[0].dim() > (not weights_only) and len(tensors[0]),
         "The example must be a batch: pass x[None].",
     )
-    return example
-
-
-def _in_forwards_order(example: Inputs, model: nn.Module) -> Inputs:
-    """A file and its exports take their inputs by position too, as the model does."""
-    if not isinstance(example, dict):
+    if weights_only or not isinstance(example, dict):
         return example
+    # A file and its exports take their inputs by position too, as the model does.
     declared = inspect.signature(model.forward).parameters
     return {key: example[key] for key in declared if key in example} | example
-
-
-@torch.no_grad()
-def _output_size(model: nn.Module, example: Inputs) -> int:
-    """The numbers that the model gives for one example."""
-    tensors = list(tensors_in(example))
-    try:
-        return max(1, judged(model, map_tensors(torch.clone, example)).numel() // len(tensors[0]))
-    except BcdlError:
-        raise
-    except Exception as error:
-        shapes = " and ".join(str(tuple(x.shape[1:])) for x in tensors)
-        raise BcdlError(f"The model cannot run on examples of shape {shapes}: {error}") from error

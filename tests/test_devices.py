@@ -10,6 +10,8 @@ from torch import nn
 
 import bcdl
 from bcdl.compression import pipeline
+from bcdl.compression.data import Data
+from bcdl.compression.job import Job
 from bcdl.compression.settings import Settings
 from bcdl.data.examples import Examples
 from bcdl.runs.commands import execute
@@ -73,7 +75,7 @@ def test_tuning_does_not_wait_at_each_step(gpu):
     def waits(size):
         before, tune = gpu.waits, bcdl.Tuning(1, size, lr=1e-9, rate_weight=1e-9)
         settings = Settings(step=0.01, weights_only=True, tune=tune)
-        pipeline.run(net, data.inputs, settings, pipeline.Data(data, data.subset(slice(4))))
+        pipeline.run(Job.of(net, data.inputs, settings, Data(data, data.subset(slice(4)))))
         return gpu.waits - before
 
     net, data = small_net().eval(), examples(16)

@@ -19,29 +19,51 @@ def call(model: Callable[..., Any], inputs: Inputs) -> Any:
     return model(*inputs) if isinstance(inputs, tuple) else model(inputs)
 
 
-def judged(model: Callable[..., Any], inputs: Inputs) -> Tensor:
-    """The first tensor of the model's output, which is the one that is judged."""
-    output = call(model, inputs)
-    if isinstance(output, Tensor):
-        return output
-    found = next(tensors_in(output), None)
-    require(found is not None, f"The model returns a {type(output).__name__}, with no tensor.")
-    assert found is not None
+def first_output(model: Callable[..., Any], inputs: Inputs) -> Tensor:
+    """The one that a task speaks of."""
+    return _floats_in(call(model, inputs))[0]
+
+
+def outputs_for(model: Callable[..., Any], inputs: Inputs) -> list[Tensor]:
+    """Every float tensor that it gives. It gets a copy of the inputs, which it may change."""
+    copies = map_tensors(torch.clone, inputs)
+    originals = {id(x): old for x, old in zip(tensors_in(copies), tensors_in(inputs), strict=True)}
+    output = call(model, copies)
+    if isinstance(output, Mapping):  # some hand back their dict of inputs, with more in it
+        tensors = tensors_in(output)
+        output = [x for x in tensors if id(x) not in originals or not x.equal(originals[id(x)])]
+    return _floats_in(output)
+
+
+def _floats_in(output: Any) -> list[Tensor]:
+    found = [tensor for tensor in tensors_in(output) if tensor.is_floating_point()]
+    require(found, "The model must give a tensor of floats, such as logits, and gives none.")
     return found
 
 
-def floating_outputs(model: Callable[..., Any], inputs: Inputs) -> list[Tensor]:
-    """The judged output, and then the other floating ones."""
-    first, *others = tensors_in(call(model, inputs))
-    return [first, *(tensor for tensor in others if tensor.is_floating_point())]
+def token_masks(inputs: Inputs) -> list[Tensor]:
+    """Which tokens are real, on each side of the model. A decoder's come first."""
+    given = inputs[0] if isinstance(inputs, tuple) and inputs else inputs
+    if not isinstance(given, Mapping):
+        return []
+    masks = [given.get("decoder_attention_mask"), given.get("attention_mask")]
+    fed = (given.get(key) for key in ("decoder_input_ids", "decoder_inputs_embeds"))
+    if masks[0] is None and (tokens := next(tensors_in(list(fed)), None)) is not None:
+        masks[0] = tokens.new_ones(tokens.shape[:2])
+    return [mask != 0 for mask in tensors_in(masks) if mask.dim() == 2]
 
 
-def unpadded(tensor: Tensor, inputs: Inputs) -> Tensor:
-    """If it has an entry for each token, only those that the inputs' attention mask keeps."""
-    mask = inputs.get("attention_mask") if isinstance(inputs, dict) else None
-    if isinstance(mask, Tensor) and tensor.shape[:2] == mask.shape and not mask.all():
-        return tensor[mask != 0]
-    return tensor
+def unpadded(outputs: list[Tensor], inputs: Inputs, by_token: bool) -> list[Tensor]:
+    """Each that has an entry for each token becomes a batch of the real tokens alone. `by_token`
+    says whether the first has. It is the decoder's, and another may be of either side."""
+    masks, found = token_masks(inputs), []
+    for number, tensor in enumerate(outputs):
+        sides = masks * (tensor.dim() == 3) if number else masks[:by_token]
+        if fitting := [mask for mask in sides if mask.shape == tensor.shape[:2]]:
+            real = torch.stack(fitting).any(0)
+            tensor = (tensor.flatten(0, 1) if real.all() else tensor[real])[:, None]
+        found.append(tensor)
+    return found
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

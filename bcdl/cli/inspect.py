@@ -23,6 +23,7 @@ def main(config: Config) -> None:
     stored = model.stored
     kind = "weights only" if isinstance(stored, State) else "with its graph"
     print(f"{shown(str(config.file))}: {model.nbytes:,} bytes, format {model.content[2]}, {kind}\n")
+    print(f"Check: {model.check or 'none is stored, as the file is from before version 3.'}")
     print(f"Task: {_task(model.task)}")
     layers = _of_state(stored) if isinstance(stored, State) else _of_program(stored)
     rows = [

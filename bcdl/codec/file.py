@@ -48,7 +48,7 @@ def encode(model: Model) -> Encoded:
         limits.check(model)
         table.write(coder, model)
         description.code_program(coder, model, VERSION)
-    layer_bytes = _code_layers(coder, model).layer_bytes
+    layer_bytes = _code_layers(coder, model, VERSION).layer_bytes
     content = _sealed(MAGIC + bytes([VERSION]) + coder.finish(), Check("unchecked"))
     limits.within("bytes", len(content), limits.MAX_FILE_BYTES)
     return Encoded(content, layer_bytes)
@@ -94,12 +94,12 @@ def _decode(stream: bytes, version: int) -> Decoded:
         model = table.read(coder)
         limits.check(model)
         model = description.code_program(coder, model, version)
-    decoded = _code_layers(coder, model)
+    decoded = _code_layers(coder, model, version)
     coder.finish()
     return decoded
 
 
-def _code_layers(coder: Coder, model: Model) -> Decoded:
-    numbers = Numbers(coder)
+def _code_layers(coder: Coder, model: Model, version: int) -> Decoded:
+    numbers = Numbers(coder, blocks=version > 2 and isinstance(model, State))
     coded = numbers.state(model) if isinstance(model, State) else numbers.program(model)
     return Decoded(coded, numbers.layer_bytes)

@@ -11,6 +11,7 @@ from bcdl.codec.coder import Coder
 from bcdl.codec.contexts import code_matrix, code_tiles
 from bcdl.codec.grids import Grid
 from bcdl.codec.state import State
+from bcdl.errors import require
 from bcdl.graph.limits import MAX_MAGNITUDE, within
 from bcdl.graph.program import Program
 from bcdl.graph.steps import MAX_CODE, code_of, step_of
@@ -60,8 +61,9 @@ def blank(shape: tuple[int, ...], biases: int) -> QuantisedWeights:
 class Numbers:
     """Codes one layer after another, in either direction. A reader passes blanks."""
 
-    def __init__(self, coder: Coder) -> None:
-        self.coder, self.modelled_weights = coder, 0
+    def __init__(self, coder: Coder, blocks: bool = False) -> None:
+        """With `blocks`, a layer may have steps along its columns too."""
+        self.coder, self.blocks, self.modelled_weights = coder, blocks, 0
         self.layer_bytes: list[int] = []
 
     @property
@@ -111,12 +113,16 @@ class Numbers:
     def _scales(self, key: int, weights: Weights, in_bulk: bool) -> tuple[Array, Array, float]:
         coder = self.coder
         count = len(weights.values) if coder.flag("row steps", len(weights.step) > 1) else 1
-        given = np.broadcast_to(code_of(weights.step), count)
+        every = code_of(weights.step).reshape(len(weights.step), -1)
+        given = np.broadcast_to(every[:, 0], count)
         usual = int(np.sort(given)[count // 2]) - _USUAL_STEP_CODE
         usual = _USUAL_STEP_CODE + coder.integer("step", usual)
         codes = np.array([usual])
         if count > 1:
             codes = usual + self._vector("row step", given - np.int64(usual), in_bulk)
+        if self.blocks and (more := coder.natural("blocks", every.shape[1] - 1)):
+            require(not weights.values[0].size % (more + 1), "its blocks do not divide a row")
+            codes = codes[:, None] + self._across(every - every[:, :1], (count, more + 1))
         within("a step's code", int(np.abs(codes).max()), MAX_CODE)
         if not len(weights.bias):
             return step_of(codes), np.zeros(0, np.float32), 0.0
@@ -126,6 +132,12 @@ class Numbers:
         multiples = np.rint(weights.bias / bias_step).astype(np.int64)
         multiples = self._vector(("bias", key), multiples, in_bulk)
         return step_of(codes), multiples.astype(np.float32) * bias_step, float(bias_step)
+
+    def _across(self, offsets: Array, shape: tuple[int, int]) -> Array:
+        """How each block's step code differs from the first of its row. Often rows are alike."""
+        alike = self.coder.flag("alike rows", bool((offsets == offsets[0]).all()))
+        shape = 1 if alike else shape[0], shape[1]
+        return self._bulk(offsets[: shape[0]] if self.coder.writes else blank(shape, 0).values)
 
     def _vector(self, name: Hashable, values: Array, in_bulk: bool) -> Array:
         if self._goes_in_bulk(values, in_bulk):

@@ -1,1 +1,1 @@
-"""From a trained model to a small program."""
+"""From a trained model to a file. Start reading at `pipeline.py`."""

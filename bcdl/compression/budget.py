@@ -1,58 +1,112 @@
-"""Steering fine-tuning to its limits."""
+"""What a file may spend: size up to its limits, and accuracy up to the tolerance."""
 
-from dataclasses import replace
-from math import exp, log
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from bcdl.compression.limits import Limits
-from bcdl.compression.plain import last_passing
-from bcdl.compression.quantize import rounded
-from bcdl.compression.subject import Subject
-
-ROUNDS = 32  # a budget needs this many corrections of the price, however short the run
-_ARRIVAL = 0.6  # the share of the run in which the size glides down to the budget
-_RAM_ARRIVAL = 0.4
-_HEADROOM = 0.06  # a size falls by about this share as the rate does, and weights never come back
-_PROPORTIONAL_GAIN = 3  # a size answers a price slowly, so its trend counts for more than its level
-_LARGEST_CORRECTION = 0.5  # of the price's log, in one round
-_MOST_CUTS = 1 << 16  # that trimming tries
+from bcdl.compression.evaluate.evaluator import Evaluator
+from bcdl.compression.limits import Limits, spelled
+from bcdl.compression.network.base import Network
+from bcdl.compression.search import search
+from bcdl.compression.settings import Settings
+from bcdl.errors import BcdlError, require
+from bcdl.model import CompressedModel
 
 
-def ram_allowed(first: int, max_ram: int, progress: float) -> float:
-    """Channels go early and a few at a time, so that the others can take over their work."""
-    return max_ram + max(0, first - max_ram) * max(0, 1 - progress / _RAM_ARRIVAL) ** 2
+class Encoded(NamedTuple):
+    network: Network  # as its stage made it, with each layer's origin
+    file: CompressedModel
+    decoded: Network  # what is evaluated
+    used: dict[str, int]  # of each limit
 
 
-def correction(sizes: list[float], most: int, rounds: int) -> float:
-    """The factor on the price that keeps the size on its way to the budget: a proportional and
-    integral controller on the log of the size."""
+@dataclass(frozen=True, eq=False)
+class Budget:
+    """With a limit on size, it is filled with the most accurate file. Without one, the tolerance
+    is filled with the smallest."""
 
-    def excess(number: int) -> float:
-        ahead = max(0, 1 - number / (_ARRIVAL * rounds)) ** 2
-        glide = ahead * max(0, log(sizes[0] / most)) + _HEADROOM * (1 - (number / rounds) ** 4)
-        return log(sizes[number] / most) - glide
+    settings: Settings
+    limits: Limits
+    evaluator: Evaluator | None
 
-    now, before = excess(len(sizes) - 1), excess(max(0, len(sizes) - 2))
-    change = min(1, ROUNDS / rounds) * now + _PROPORTIONAL_GAIN * (now - before)
-    return exp(min(max(change, -_LARGEST_CORRECTION), _LARGEST_CORRECTION))
-
-
-def trimmed(subject: Subject, limits: Limits, limit: int) -> Subject:
-    """Zeroes as few of the smallest weights as bring the file within the limits, or else as many
-    as leave a working net."""
-
-    def without(cut: float) -> Subject:
-        weights = subject.weights.items()
-        return subject.with_weights(
-            {key: replace(w, values=w.values * (np.abs(w.values) >= cut)) for key, w in weights}
+    def spend(
+        self,
+        prices: Sequence[float],
+        make: Callable[[float], Network],
+        share: float | None,
+        **effort: Any,
+    ) -> tuple[float, Network]:
+        """The best of `prices` that go from fine to coarse, and what is made at it. A stage takes
+        its `share` of the tolerance, and with None stays as fine as the limits allow. `effort`
+        is for the search. If nothing fits, it is the smallest that still works."""
+        if not self.limits.sizes:
+            if self.evaluator and share:
+                price, found = search(prices, make, lambda each: self.used(each, share), **effort)
+            else:
+                price, found = prices[0], make(prices[0])
+            if self.limits.load(found) <= 1:
+                return price, found
+            prices = prices[prices.index(price) :]
+        price, found = search(
+            prices[::-1], make, lambda x: self.limits.load(x) * (not x.is_constant)
         )
+        while found.is_constant and price != prices[0]:
+            found = make(price := prices[prices.index(price) - 1])
+        return price, found
 
-    if limits.fit(rounded(subject, limit=limit)):
-        return subject
-    sizes = np.concatenate([np.abs(w.values).ravel() for w in subject.weights.values()])
-    nonzero = sizes[sizes >= 0.5]
-    cuts = [0.0, *np.unique(nonzero[:: len(nonzero) // _MOST_CUTS + 1]).tolist()]
-    deepest = last_passing(cuts, lambda cut: not rounded(without(cut), limit=limit).is_constant)
-    cuts = [cut for cut in reversed(cuts) if cut <= deepest]
-    return without(last_passing(cuts, lambda cut: limits.fit(rounded(without(cut), limit=limit))))
+    def used(self, network: Network, share: float = 1) -> float:
+        """Of a stage's share of the tolerance. A file gets all of `max_error_increase`."""
+        assert self.evaluator
+        whole = self.settings.max_error_increase is not None and network.is_quantised
+        return self.evaluator.used(network) / (1 if whole else share)
+
+    def encode(self, network: Network) -> Encoded:
+        file = CompressedModel(self.limits.ranged(network).encode().content)
+        decoded = network.with_stored(file.stored)
+        return Encoded(network, file, decoded, self.limits.used(decoded, file.nbytes))
+
+    def choose(self, files: Mapping[str, Encoded]) -> str:
+        """The name of the best, so that a stage which does harm is undone."""
+        files = {name: each for name, each in files.items() if not each.decoded.is_constant}
+        given = self.settings.constraints or "these settings"
+        require(files, f"No working model fits in {given}: no weight was left.")
+        name = min(files, key=lambda name: self._rank(files[name]))
+        best, most = files[name], self.limits.most
+        if missed := {key: used for key, used in best.used.items() if used > most[key]}:
+            given = " and ".join(f"{key}={most[key]}" for key in missed)
+            raise BcdlError(f"No working model fits in {given}. The nearest was {spelled(missed)}.")
+        if self._excess_error(best):
+            assert self.evaluator
+            added = self.evaluator.in_words(best.decoded)
+            raise BcdlError(
+                f"No model stays within max_error_increase={self.settings.max_error_increase}. "
+                f"The nearest added {added}, at {best.file.nbytes} bytes."
+            )
+        return name
+
+    def passed_over(self, tuned: Encoded, kept: Encoded, name: str) -> Iterator[str]:
+        """A note on a fine-tuned file that lost by more than the tolerance. A tie is no news."""
+        assert self.evaluator
+        rises = [self.evaluator.increase(each.decoded) for each in (tuned, kept)]
+        if rises[0] - rises[1] > self.evaluator.tolerance.judged[self.evaluator.measure]:
+            yield (
+                f"The {name} file is kept. The fine-tuned one took {tuned.file.nbytes:,} bytes and "
+                f"added {self.evaluator.in_words(tuned.decoded)}, against {kept.file.nbytes:,} and "
+                f"{rises[1]:z.2f}. Try more tune.epochs"
+                + ("." if self.settings.constraints else ", or a lower tune.rate_weight.")
+            )
+
+    def _rank(self, each: Encoded) -> tuple[float, ...]:
+        over = max(1, self.limits.share_of(each.used)), self._excess_error(each)
+        if not self.evaluator:
+            return over
+        accuracy = self.evaluator.rank(each.decoded)
+        if self.limits.sizes:
+            return *over, *accuracy
+        return *over, max(1, self.used(each.decoded)), each.file.nbytes, *accuracy
+
+    def _excess_error(self, each: Encoded) -> float:
+        allowed = self.settings.max_error_increase
+        if allowed is None or not self.evaluator:
+            return 0
+        return max(0, self.evaluator.increase(each.decoded) - allowed)

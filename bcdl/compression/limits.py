@@ -1,17 +1,17 @@
-"""The limits on a file and on its integer C, and how much of each a subject takes."""
+"""The limits on a file and on its integer C, and how much of each a network takes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from bcdl.capture.calls import as_array, tensors_in
+from bcdl.compression.network.base import Network
+from bcdl.compression.network.graph import GraphNetwork
 from bcdl.compression.settings import Settings
-from bcdl.compression.subject import Graph, Subject
 from bcdl.data.examples import Source
 from bcdl.errors import require
 from bcdl.export.integer import Firmware
-from bcdl.export.integer.checks import checked_firmware
 from bcdl.export.integer.lowering import require_one_port
 from bcdl.graph.ranges import SAMPLE, with_ranges
 from bcdl.graph.weights import Array
@@ -35,7 +35,7 @@ class Limits:
     examples: Array | None = None
 
     @classmethod
-    def of(cls, settings: Settings, subject: Subject, train: Source | None) -> "Limits":
+    def of(cls, settings: Settings, network: Network, train: Source | None) -> "Limits":
         most = settings.limits
         if _LINKED & most.keys():
             require(
@@ -43,15 +43,24 @@ class Limits:
                 "max_flash and max_ram are budgets for integer C, whose activations are scaled to "
                 "examples. Pass data or calibration too.",
             )
-            assert isinstance(subject, Graph)
-            require_one_port(subject.program)
+            assert isinstance(network, GraphNetwork)
+            require_one_port(network.program)
         if train is None or most.keys() <= {"max_bytes"}:
             return cls(most)
-        assert isinstance(subject, Graph)
-        if len(subject.program.input_shapes) > 1:
+        assert isinstance(network, GraphNetwork)
+        if len(network.program.input_shapes) > 1:
             return cls(most)
-        batches = subject.view(train).at_most(SAMPLE).batches()
+        batches = network.view(train).at_most(SAMPLE).batches()
         return cls(most, np.concatenate([as_array(next(tensors_in(x))) for x, _ in batches]))
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """Those that every weight counts against, and that a file should therefore fill."""
+        return {key: most for key, most in self.most.items() if key in ("max_bytes", "max_flash")}
+
+    @property
+    def for_firmware(self) -> bool:
+        return bool(_LINKED & self.most.keys())
 
     @property
     def rough(self) -> "Limits":
@@ -60,50 +69,41 @@ class Limits:
             return self
         return replace(self, examples=self.examples[:: len(self.examples) // _ROUGH_SAMPLE or 1])
 
-    def ranged(self, subject: Subject) -> Subject:
+    def ranged(self, network: Network) -> Network:
         """As its file holds it."""
         if self.examples is None:
-            return subject
-        assert isinstance(subject, Graph)
-        return Graph(with_ranges(subject.program, self.examples))
+            return network
+        assert isinstance(network, GraphNetwork)
+        return GraphNetwork(with_ranges(network.program, self.examples))
 
-    def used(self, ranged: Subject, nbytes: int | None = None) -> dict[str, int]:
+    def used(self, ranged: Network, nbytes: int | None = None) -> dict[str, int]:
         """Of each limit. `nbytes` is the length of its file, if that is known."""
         used = {}
         if "max_bytes" in self.most:
             used["max_bytes"] = nbytes or len(ranged.encode().content)
-        if isinstance(ranged, Graph):
+        if isinstance(ranged, GraphNetwork):
             used["max_macs"] = ranged.program.nonzero_macs
-            if _LINKED & self.most.keys():
+            if self.for_firmware:
                 firmware = Firmware(ranged.program)
                 used |= {"max_flash": firmware.flash, "max_ram": firmware.ram}
         return {key: used[key] for key in self.most}
 
-    def fullness(self, ranged: Subject, used: Mapping[str, int]) -> float:
+    def fullness(self, ranged: Network, used: Mapping[str, int]) -> float:
         """Of the room that the limits on size leave for weights. Code answers to no price."""
         shares = [used["max_bytes"] / self.most["max_bytes"]] if "max_bytes" in used else []
         if "max_flash" in used:
-            assert isinstance(ranged, Graph)
+            assert isinstance(ranged, GraphNetwork)
             weights = Firmware(ranged.program).layout.stream.nbytes
             shares.append(weights / max(self.most["max_flash"] - used["max_flash"] + weights, 1))
         return max(shares)
 
-    def fit(self, subject: Subject) -> bool:
-        return load(self.used(self.ranged(subject)), self.most) <= 1
+    def load(self, network: Network) -> float:
+        """The largest share that it takes of any limit."""
+        return self.share_of(self.used(self.ranged(network)))
 
-    def warnings(self, ranged: Subject) -> Iterator[str]:
-        """Of integer C that the limits were set for, and that does not follow its file."""
-        if _LINKED & self.most.keys() and self.examples is not None:
-            assert isinstance(ranged, Graph)
-            check = checked_firmware(ranged.program, b"", self.examples, "examples", True).check
-            if check.verdict == "worse":
-                yield str(check)
+    def share_of(self, used: Mapping[str, int]) -> float:
+        return max((used[key] / limit for key, limit in self.most.items()), default=0)
 
 
 def spelled(used: Mapping[str, int]) -> str:
     return ", ".join(f"{count} {_UNITS[key]}" for key, count in used.items())
-
-
-def load(used: Mapping[str, int], most: Mapping[str, int]) -> float:
-    """The largest share that is taken of any limit."""
-    return max((used[key] / limit for key, limit in most.items()), default=0)

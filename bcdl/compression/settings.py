@@ -14,26 +14,41 @@ _LIMITS = ("max_bytes", "max_flash", "max_ram", "max_macs")
 
 @dataclass
 class Tuning:
-    """Rate-aware fine-tuning."""
+    """The options of fine-tuning, which are also the `tune.*` keys.
 
-    epochs: int = 16  # 0 gives the plain method of the paper
+    Attributes:
+        epochs: More give a better file. 0 turns fine-tuning off.
+        batch_size: Examples in an update.
+        lr: Adam's rate for the integers, in steps. If unset, it is higher the shorter the run.
+        rate_weight: The price of size. With a limit on size it is only the first price.
+        mac_weight: The price of multiply-adds: the loss, in nats, that all of them are worth.
+        distill: The share of the loss that follows the teacher, by default the model itself. If
+            unset, 0 where the loss that the model was trained with is known, and else 1.
+        temperature: The heat of the softmax in that share.
+        dropout: The probability of zeroing each input value. It helps dense nets.
+        cuda_graphs: A fast path for GPUs.
+        precision: Of the products: `float32` or `bfloat16`.
+        augment: False keeps augmentation to training, for a file with no room for it.
+        tile: The side of the squares of pixels that share a weight, in dense layers that read an
+            image or a map. 1 shares none. If unset, short trials choose.
+        normalise: Trains with BatchNorm behind the hidden layers, and folds it away.
+        rounded_share: The end of the run, which trains on rounded weights and not on noisy ones.
+    """
+
+    epochs: int = 16
     batch_size: int = 128
-    lr: float | None = None  # in quantisation steps; if unset, higher the shorter the run
-    rate_weight: float = 0.55  # the price of coded size; a budget sets it instead
-    mac_weight: float = 0.0  # the price of multiply-adds
-    # The share of the loss that follows the teacher, by default the model itself. If unset, 0 where
-    # the loss that the model was trained with is known, and else 1.
+    lr: float | None = None
+    rate_weight: float = 0.55
+    mac_weight: float = 0.0
     distill: float | None = None
     temperature: float = 2.0
-    dropout: float = 0.0  # the probability of zeroing each input value
+    dropout: float = 0.0
     cuda_graphs: bool = False
-    precision: Precision = "float32"  # of the products
-    augment: bool = True  # false keeps augmentation to training, for a file with no room for it
-    # The side of the squares of pixels that share a weight, in dense layers that read an image or
-    # a map. 1 shares none. If unset, short trials choose.
+    precision: Precision = "float32"
+    augment: bool = True
     tile: int | None = None
-    normalise: bool = False  # trains with BatchNorm behind the hidden layers, and folds it away
-    rounded_share: float = 0.3  # the end of the run, which trains on rounded weights, not noisy
+    normalise: bool = False
+    rounded_share: float = 0.3
 
     def __post_init__(self) -> None:
         for key in ("epochs", "batch_size"):
@@ -68,18 +83,18 @@ class Tuning:
 class Settings:
     """What is left unset is chosen on validation data."""
 
-    threshold: float | None = None  # prune where the method's score, log alpha, reaches this
-    step: float | None = None  # the rounding step, in posterior standard deviations
-    bits: int | None = None  # a fixed width for every weight, in place of `step`
     max_bytes: int | None = None
     max_error_increase: float | None = None  # percentage points, on validation data
-    weights_only: bool = False  # store the state dict, and no graph
-    tune: Tuning = field(default_factory=Tuning)
     # Of integer C, linked for a Cortex-M0 at -Os, with its code and its stack.
     max_flash: int | None = None
     max_ram: int | None = None
     max_macs: int | None = None  # multiply-adds with a nonzero weight, for one example
+    threshold: float | None = None  # prune where the method's score, log alpha, reaches this
+    step: float | None = None  # the rounding step, in posterior standard deviations
+    bits: int | None = None  # a fixed width for every weight, in place of `step`
+    weights_only: bool = False  # store the state dict, and no graph
     allow_worse: bool = False  # accept a result whose verdict is `worse`
+    tune: Tuning = field(default_factory=Tuning)
 
     @property
     def limits(self) -> dict[str, int]:
@@ -87,9 +102,11 @@ class Settings:
         return {key: value for key in _LIMITS if (value := getattr(self, key)) is not None}
 
     @property
-    def size_limits(self) -> dict[str, int]:
-        """Those that every weight counts against, and that a file should therefore fill."""
-        return {key: value for key, value in self.limits.items() if key in _LIMITS[:2]}
+    def constraints(self) -> str:
+        """All that was given and may keep a file from being finer, as the user wrote it."""
+        keys = (*_LIMITS, "max_error_increase", "bits", "step", "threshold")
+        values = ((key, getattr(self, key)) for key in keys)
+        return " and ".join(f"{key}={value}" for key, value in values if value is not None)
 
     def __post_init__(self) -> None:
         require(isinstance(self.tune, Tuning), "tune must be a bcdl.Tuning.")
@@ -106,12 +123,8 @@ class Settings:
             "be exported to. Leave weights_only out, or give max_bytes.",
         )
         require(
-            not (self.weights_only and self.tune.normalise),
-            "tune.normalise needs the model's graph. Leave it out, or leave weights_only out.",
-        )
-        require(
-            not self.weights_only or self.tune.tile in (None, 1),
-            "tune.tile needs the model's graph. Leave it out, or leave weights_only out.",
+            not (self.weights_only and (self.tune.normalise or (self.tune.tile or 1) > 1)),
+            "tune.normalise or tune.tile needs the model's graph. Leave it out, or weights_only.",
         )
         bits, increase = self.bits, self.max_error_increase
         require(bits is None or bits in range(2, 17), f"bits must be from 2 to 16, not {bits}.")

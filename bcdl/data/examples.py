@@ -43,6 +43,13 @@ class Source(ABC):
     def batch_size(self) -> int:
         """How many examples to evaluate at once."""
 
+    @property
+    def labelled(self) -> bool:
+        return self.batch(slice(0, 1))[1] is not None
+
+    def in_batches_of_at_most(self, size: int) -> Self:
+        return replace(self, size=min(size, self.batch_size))  # type: ignore[type-var]
+
     def __len__(self) -> int:
         return len(self.rows)
 
@@ -102,6 +109,7 @@ class Examples(Source):
     channels_last: bool = False  # how batches of images lie in memory; their shape is the same
     augment: Augment | None = None
     integers: bool = False  # batches are int64, as token ids must be
+    size: int | None = None  # of a batch in evaluation, if not the usual
 
     @classmethod
     def whole(
@@ -117,7 +125,7 @@ class Examples(Source):
 
     @property
     def batch_size(self) -> int:
-        return max(8, BATCH_FLOATS // prod(self.signature.shape))
+        return self.size or max(8, BATCH_FLOATS // prod(self.signature.shape))
 
     def to(self, device: torch.device) -> "Examples":
         inputs = self.inputs.to(device) if self.inputs.nbytes <= _DEVICE_BYTES else self.inputs

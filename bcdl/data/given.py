@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from bcdl.capture.calls import Inputs, map_tensors, tensors_in
 from bcdl.data.examples import BATCH_FLOATS
+from bcdl.data.hugging_face import with_labels_applied
 from bcdl.data.spool import Spooled
 from bcdl.errors import BcdlError, require
 
 _TARGETS = "labels"  # where Hugging Face's batches keep them
 _FLOATS_A_TOKEN = 64  # an integer input is looked up, and becomes a vector
-_OUTPUTS_A_FLOAT = 32  # outputs are the last feature map, and so count less than inputs
 _CHUNK = 256  # examples
 
 
@@ -29,15 +29,15 @@ def as_inputs(given: Any) -> Inputs:
 
 
 def spooled(
-    name: str, data: Any, example: Inputs, outputs: int, *, labelled: bool, any_shape: bool
+    name: str, data: Any, example: Inputs, model: nn.Module, *, labelled: bool, any_shape: bool
 ) -> Spooled:
-    """The argument `name`, for a model that gives this many numbers for one example."""
+    """`name` is that of the argument."""
     split = _pair if labelled else _inputs_alone
 
     def checked() -> Iterator[tuple[Inputs, Tensor | None]]:
         for batch in _batches(name, data, example, labelled):
             try:
-                inputs, targets = split(name, batch, example)
+                inputs, targets = split(name, with_labels_applied(model, batch), example)
                 inputs, targets = (
                     _like(name, as_inputs(inputs), example, any_shape),
                     _targets(targets),
@@ -55,7 +55,7 @@ def spooled(
         x[0].numel() * (1 if x.is_floating_point() else _FLOATS_A_TOKEN)
         for x in tensors_in(example)
     )
-    size = min(max(8, BATCH_FLOATS // floats), max(1, BATCH_FLOATS * _OUTPUTS_A_FLOAT // outputs))
+    size = max(8, BATCH_FLOATS // floats)
     source = Spooled.of(checked(), example, min(size, _CHUNK) if any_shape else size)
     require(len(source), f"{name} holds no examples.")
     return source

@@ -1,10 +1,13 @@
 """A layer's numbers, before and after rounding."""
 
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from bcdl.errors import require
 
 Array = NDArray[Any]
 
@@ -16,17 +19,40 @@ def along_channels(vector: Array, rank: int) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Weights:
-    """Row r of the weight is `values[r] * step[r]`; a `step` of length 1 serves every row."""
+    """Each weight is its value times the step of its block. A row is one output's, and its other
+    axes count as one. `step` has an entry for each block of rows, and may have a second axis with
+    one for each block of columns. Graphs have no such second axis.
+
+    So its shape is (1,) for one step in all, (rows,) for one in each row, (1, columns) for one in
+    each column, and (rows, columns / 32) for blocks of 32.
+    """
 
     values: Array
     step: Array
     bias: Array
     bias_step: float = 0.0
 
+    def __post_init__(self) -> None:
+        rows, columns = len(self.values), prod(self.values.shape[1:])
+        down, across = (*self.step.shape, 1)[:2]
+        fits = down in (1, rows) and across and not columns % across
+        require(fits, f"steps of shape {self.step.shape} do not divide {rows} x {columns} weights")
+
+    @property
+    def block(self) -> tuple[int, int]:
+        """The rows and columns that share a step."""
+        down, across = (*self.step.shape, 1)[:2]
+        return len(self.values) // down, prod(self.values.shape[1:]) // across
+
+    def spread(self, by_block: Array) -> Array:
+        """Something shaped as `step` is, so that it broadcasts against the values."""
+        if by_block.ndim == 1:
+            return along_channels(by_block, self.values.ndim)
+        return by_block.repeat(self.block[1], 1).reshape(-1, *self.values.shape[1:])
+
     @property
     def real(self) -> Array:
-        step = along_channels(self.step, self.values.ndim)
-        return np.multiply(self.values, step, dtype=step.dtype)
+        return np.multiply(self.values, self.spread(self.step), dtype=self.step.dtype)
 
     @property
     def bits(self) -> int:

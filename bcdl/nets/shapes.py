@@ -7,7 +7,7 @@ from math import inf
 import torch
 from torch import nn
 
-from bcdl.capture.calls import judged
+from bcdl.capture.calls import first_output
 from bcdl.errors import BcdlError, require
 
 UNKNOWN_OUTPUTS = "The data has no labels to show how many outputs the net has. Add data.outputs=N."
@@ -60,7 +60,7 @@ def check_fits(name: str, net: nn.Module, shape: Sequence[int], classes: int) ->
     batch = torch.zeros(2, *shape, dtype=torch.int64 if takes_integers(net, shape) else None)
     try:
         with torch.no_grad():
-            found = tuple(judged(net.eval(), batch).shape)
+            found = tuple(first_output(net.eval(), batch).shape)
     except BcdlError:
         raise
     except Exception as error:

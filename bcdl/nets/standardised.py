@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bcdl.capture.calls import judged
+from bcdl.capture.calls import first_output
 from bcdl.graph.steps import snap
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class Standardised(nn.Module):
             x = x * self.scale + self.shift
         if self.output_scale is None or self.output_shift is None:
             return self.net(x)
-        return judged(self.net, x) * self.output_scale + self.output_shift
+        return first_output(self.net, x) * self.output_scale + self.output_shift
 
 
 def standardised(net: nn.Module, dataset: "Dataset", pretrained: bool = False) -> nn.Module:
@@ -100,7 +100,7 @@ def _series(names: Sequence[str]) -> Iterator[list[int]]:
 
 
 def _on_one_scale(mean: np.ndarray, spread: np.ndarray) -> bool:
-    # The edges of images never vary. Such a series is judged by its livelier half.
+    # The edges of images never vary. Such a series is first_output by its livelier half.
     least = spread.min() or np.median(spread)
     return bool(max(spread.max(), np.ptp(mean)) < _ALIKE * least)
 

@@ -124,7 +124,7 @@ class Check:
             worst = Worst(name, kind, before, after, count > found.counts.get(name, count))
         counts = found.counts.items() if found.labelled else ()
         rare = [name for name, count in counts if count < FEWEST_ANSWERS]
-        answers = max([examples, *(part.count for part in parts.values())])
+        answers = max([examples, *(part.answers for part in parts.values())])
         return cls(
             "worse" if worse else "close" if answers >= FEWEST_ANSWERS else "unchecked",
             examples,
@@ -151,7 +151,8 @@ class Check:
             "chance": f"The {against} itself is no better than a constant answer",
         }[self.verdict]
         count = f"{self.examples:,} " if self.examples and not self.data[0].isdigit() else ""
-        worst = f" Worst: {self.worst}." if self.worst else ""
+        lost = self.worst and self.worst.file_error - self.worst.model_error >= 0.05
+        worst = f" Worst: {self.worst}." if lost else ""
         return f"{opening}, on {count}{self.data}: {self._change}.{worst}{self._of_rare}"
 
     @property
@@ -188,7 +189,7 @@ def compare(
     exact: bool = False,
 ) -> Check:
     """An export's outputs against its file's. An `exact` one may differ by round-off alone."""
-    outputs = outputs_of(None if exact else task, [expected])
+    outputs = outputs_of(None if exact else task, [expected], guessed=task is None)
     tally = Tally(outputs)
     tally.add(expected, found)
     comparison = tally.comparison()

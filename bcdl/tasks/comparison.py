@@ -9,7 +9,7 @@ import numpy as np
 
 from bcdl.errors import require
 from bcdl.tasks.outputs import FEWEST_ANSWERS, Array, Moments, Output
-from bcdl.tasks.task import IGNORED
+from bcdl.tasks.task import IGNORED, Task
 
 _CHANCE_FLIPS = 0.05  # the share of answers that any rounding may turn, one way or the other
 _MOST_INFORMATION = 2  # nats; the many more of a language model would excuse too large a loss
@@ -20,7 +20,7 @@ class Part(NamedTuple):
     answers or of a quantity's variance."""
 
     kind: Literal["class", "output"]
-    count: int  # of the answers that it is measured on
+    answers: int  # that it is measured on
     before: float
     after: float
 
@@ -73,6 +73,7 @@ class Tally:
             _Quantities(output) if output.task.kind == "regression" else _Answers(output)
             for output in outputs
         ]
+        self._guess = _Answers(replace(outputs[0], task=Task())) if outputs[0].guessed else None
 
     def add(
         self, expected: Sequence[Array], found: Sequence[Array], targets: Array | None = None
@@ -88,11 +89,14 @@ class Tally:
         with np.errstate(all="ignore"):  # a file that overflows gets an infinite loss
             for sums, theirs, ours in zip(self._sums, expected, found, strict=True):
                 sums.add(theirs, ours, targets if sums is self._sums[0] else None)
+            if self._guess:
+                self._guess.add(expected[0], found[0], None)
 
     def comparison(self) -> Comparison:
         with np.errstate(all="ignore"):
             first, *others = (sums.comparison() for sums in self._sums)
-        parts = dict(first.parts)
+            guess = self._guess.comparison().parts if self._guess else {}
+        parts = first.parts | {f"{name}, if these are logits": x for name, x in guess.items()}
         for number, other in enumerate(others, 2):
             parts |= {f"{name} of tensor {number}": part for name, part in other.parts.items()}
         divergence = sum(each.divergence for each in (first, *others))

@@ -52,6 +52,12 @@ class Output:
     axis: int | None  # of its parts; None if it has none of a fixed length
     variances: Array  # of each quantity
     noise: Array  # a quantity is known up to this variance, which turns its misses into nats
+    guessed: bool = False  # nobody said that it holds quantities, and it may be a row of logits
+
+    @property
+    def classes(self) -> Task | None:
+        """The task by which it has classes that must not be lost."""
+        return Task() if self.guessed else None if self.task.kind == "regression" else self.task
 
     def rows(self, tensor: Outputs) -> Outputs:
         """A row of parts for each position of each example."""
@@ -63,7 +69,9 @@ class Output:
         return self.rows(targets.reshape(tensor.shape))
 
 
-def outputs_of(task: Task | None, batches: Iterable[Sequence[Array]]) -> list[Output]:
+def outputs_of(
+    task: Task | None, batches: Iterable[Sequence[Array]], guessed: bool = False
+) -> list[Output]:
     """From some batches of them. The first has the task, and the others are quantities."""
     task = task or Task("regression")
     found: list[_Axes] = []
@@ -72,7 +80,9 @@ def outputs_of(task: Task | None, batches: Iterable[Sequence[Array]]) -> list[Ou
         found = found or list(map(_Axes, tasks, tensors))
         for axes, tensor in zip(found, tensors, strict=True):
             axes.add(tensor)
-    return [axes.output() for axes in found]
+    first, *others = (axes.output() for axes in found)
+    is_vector = len(found[0].shape) == 2 and len(first.variances) > 1
+    return [replace(first, guessed=guessed and is_vector), *others]
 
 
 class _Axes:

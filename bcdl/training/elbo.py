@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from bcdl.capture.calls import judged, map_tensors, tensors_in
+from bcdl.capture.calls import first_output, map_tensors, tensors_in
 from bcdl.data.examples import Examples
 from bcdl.errors import BcdlError
 from bcdl.methods.base import NoisyLayer, is_log_variance, total_kl
@@ -150,7 +150,7 @@ class Elbo(Objective):
             yield self._terms, self.optimizer
 
     def _terms(self, x: Tensor, y: Tensor) -> Tensor:
-        loss = self.losses.likelihood(widened(judged(self.model, x)), y)
+        loss = self.losses.likelihood(widened(first_output(self.model, x)), y)
         divergence = total_kl(self.layers.values()) / len(self.plan.examples)
         return torch.stack([loss + self.kl_weight * divergence, loss.detach(), divergence.detach()])
 

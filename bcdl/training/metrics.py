@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bcdl.capture.calls import as_array, judged
+from bcdl.capture.calls import as_array, first_output
 from bcdl.data.examples import Source
 from bcdl.graph import interpreter
 from bcdl.graph.weights import Array
@@ -37,8 +37,8 @@ class Predictor:
         def predict(x: Any) -> Array:
             with evaluating(model, noisy=samples > 0):
                 if not samples:
-                    return as_array(judged(model, x))
-                passes = (Losses(task).chances(judged(model, x)) for _ in range(samples))
+                    return as_array(first_output(model, x))
+                passes = (Losses(task).chances(first_output(model, x)) for _ in range(samples))
                 return as_array(reduce(torch.add, passes) / samples)
 
         averaged = replace(task, probabilities=task.kind != "regression")

@@ -61,7 +61,7 @@ class InPlace(Closure):
 def test_the_check_measures_the_loaded_model(build):
     model, x = build(), torch.randn(64, 6)
     y = model(x.clone()).detach()
-    options = {"val_data": (x, y), "bits": 3, "task": "regression"}
+    options = {"val_data": (x, y), "bits": 3, "task": "regression", "allow_worse": True}
     small = bcdl.compress(model, x[:1], weights_only=True, **options)
     misses = small.load_into(build())(x.clone()) - y
     error = 100 * (misses.square().mean(0) / y.var(0, correction=0)).mean().item()

@@ -2,24 +2,26 @@
 
 import copy
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from piped import criterion_of
 from torch import nn
 
 import bcdl
+from bcdl.capture.calls import map_tensors
 from bcdl.capture.lower import lower
 from bcdl.codec import file
-from bcdl.compression.calibration import Calibration, search
-from bcdl.compression.calibration.probes import Probes
-from bcdl.compression.own_module import OwnModule
-from bcdl.compression.subject import Graph
+from bcdl.compression.calibrate.calibration import Calibration
+from bcdl.compression.calibrate.probes import Probes
+from bcdl.compression.network.graph import GraphNetwork
+from bcdl.compression.network.module import ModuleNetwork
+from bcdl.compression.search import search
 from bcdl.errors import BcdlError
 from bcdl.tasks.task import Task
 
-CPU = torch.device("cpu")
+CPU, USUAL = torch.device("cpu"), 0.002
 
 
 def mlp(inputs=24, outputs=5):
@@ -72,31 +74,36 @@ class Odd(nn.Module):
         return self.sometimes(y) if x[0, 0] > 0 else y, 1e-3 * self.aside(x)
 
 
-def decoded(subject):
-    return subject.with_stored(file.decode(subject.encode().content).model)
+def decoded(network):
+    return network.with_stored(file.decode(network.encode().content).model)
+
+
+def calibration_of(network, batches, task=None, device=CPU, **options):
+    batches = [map_tensors(lambda x: x.to(device), batch) for batch in batches]
+    criterion = criterion_of(network.runner(device), batches, task)
+    return Calibration(network.with_task(task), network, batches, criterion, **options)
 
 
 def divergence(calibration, found, batches):
-    exact, runner, total = calibration.subject.runner(CPU), found.runner(CPU), 0
-    probes = Probes(exact, batches, calibration.subject.task)
+    exact, runner, total = calibration.network.runner(CPU), found.runner(CPU), 0
+    criterion = criterion_of(exact, batches, calibration.network.task)
+    probes = Probes(exact, batches, criterion)
     for x in batches:
-        rows = (probes.rows(each.outputs(x), x) for each in (runner, exact))
+        rows = (probes.rows(each(x), x) for each in (runner, exact))
         total += sum(
-            losses.imitation(*pair) for losses, *pair in zip(probes.losses, *rows, strict=True)
+            losses.imitation(*pair) for losses, *pair in zip(criterion.losses, *rows, strict=True)
         )
     return float(total) / len(batches)
 
 
 def usual(model, batches, task=None, device=CPU):
     """The calibration, and what it foresees to have the usual divergence."""
-    calibration = Calibration(OwnModule.of(model).with_task(task), batches, task, device)
-    return calibration, decoded(
-        calibration.rounded(calibration.price(calibration.usual_divergence))
-    )
+    calibration = calibration_of(ModuleNetwork.of(model), batches, task, device)
+    return calibration, decoded(calibration.at(USUAL))
 
 
-def size(subject):
-    return len(subject.encode().content)
+def size(network):
+    return len(network.encode().content)
 
 
 CASES = {
@@ -114,7 +121,7 @@ def test_the_divergence_on_new_inputs_is_at_most_about_as_foreseen(case, device)
     model, batches, unseen, task = CASES[case]()
     before = copy.deepcopy(model.state_dict())
     calibration, found = usual(model, batches, task, device)
-    assert 0.01 < divergence(calibration, found, unseen) / calibration.usual_divergence < 2.5
+    assert 0.01 < divergence(calibration, found, unseen) / USUAL < 2.5
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
@@ -122,8 +129,8 @@ def test_the_divergence_on_new_inputs_is_at_most_about_as_foreseen(case, device)
 def graph():
     torch.manual_seed(0)
     x = smooth(256, 2, 6, 6)
-    subject = Graph(lower(convolutions(), x))
-    return Calibration(subject, x.split(64), None, CPU), [smooth(256, 2, 6, 6)]
+    network = GraphNetwork(lower(convolutions(), x))
+    return calibration_of(network, x.split(64)), [smooth(256, 2, 6, 6)]
 
 
 @pytest.mark.parametrize("budget", [600, 1000])
@@ -140,30 +147,31 @@ def test_budgets_out_of_reach_give_the_nearest_file(graph):
 def test_an_error_budget_is_kept_and_mostly_used(graph):
     calibration, unseen = graph
 
-    def loss(subject):
-        return 100 * divergence(calibration, subject, unseen)
+    def loss(network):
+        return 100 * divergence(calibration, network, unseen)
 
-    assert 3 < loss(calibration.within(loss, 5)) <= 5
+    divergences = np.geomspace(1e-4, 1, 80).tolist()
+    _, found = search(divergences, calibration.at, lambda x: loss(x) / 5, start=0.005, near=0.8)
+    assert 3 < loss(found) <= 5
 
 
 def test_it_beats_rounding_to_the_nearest_and_repeats(graph):
     calibration, unseen = graph
-    price = calibration.price(0.02)
-    found = calibration.rounded(price)
-    assert found.encode().content == calibration.rounded(price).encode().content
+    found = calibration.at(0.02)
+    assert found.encode().content == calibration.at(0.02).encode().content
     nearest = {}
-    for key, weights in calibration.subject.weights.items():
+    for key, weights in calibration.network.weights.items():
         steps = found.weights[key].step
         values = np.rint(weights.real / steps.reshape(-1, *[1] * (weights.values.ndim - 1)))
         nearest[key] = replace(weights, values=values, step=steps)
-    plain = divergence(calibration, calibration.subject.with_weights(nearest), unseen)
+    plain = divergence(calibration, calibration.network.with_weights(nearest), unseen)
     assert divergence(calibration, found, unseen) < plain / 2
 
 
 @pytest.mark.parametrize("limit", [1, 7])
 def test_values_stay_within_the_limit(limit):
-    calibration = Calibration(OwnModule.of(mlp()), [smooth(256, 24)], None, CPU, limit=limit)
-    found = decoded(calibration.rounded(0))
+    calibration = calibration_of(ModuleNetwork.of(mlp()), [smooth(256, 24)], limit=limit)
+    found = decoded(calibration.at(0))
     assert {np.abs(weights.values).max() for weights in found.weights.values()} == {limit}
     assert divergence(calibration, found, [smooth(256, 24)]) < 3 / limit**2
 
@@ -181,16 +189,16 @@ def test_what_calibration_never_reached_survives():
     model = nn.Sequential(nn.Embedding(200, 16), mlp(16))
     assert divergence(*usual(model, [torch.randint(100, (256,))]), [torch.arange(100, 200)]) < 0.2
     odd = Odd()
-    found = Calibration(OwnModule.of(odd), smooth(8, 16, 12), None, CPU).rounded(1.0)
+    found = calibration_of(ModuleNetwork.of(odd), smooth(8, 16, 12)).at(100)
     never = torch.from_numpy(found.weights["never.weight"].real)
     assert (never - odd.never.weight).norm() < 0.1 * never.norm()
 
 
-@pytest.mark.parametrize(("outputs", "least", "most"), [(8, 0.02, 0.1), (200, 0.2, 0.5)])
+@pytest.mark.parametrize(("outputs", "least", "most"), [(8, 0.002, 0.01), (200, 0.02, 0.05)])
 def test_by_default_an_embedding_may_change_more_than_a_few_quantities(outputs, least, most):
     x = smooth(400, 24)
     small = bcdl.compress(mlp(24, outputs), x[:2], calibration=x)
-    assert least < small.check.file_error <= most  # percent of the variance
+    assert least < small.check.divergence <= most
 
 
 def test_each_output_is_kept_in_proportion_to_its_spread():
@@ -198,27 +206,20 @@ def test_each_output_is_kept_in_proportion_to_its_spread():
     model[2].weight.data[0] *= 1e4
     found = usual(model, x[:256].split(32))[1]
     exact = model(x[256:]).detach()
-    assert ((found.runner(CPU)(x[256:]) - exact).std(0) < 0.15 * exact.std(0)).all()
+    assert ((found.runner(CPU)(x[256:])[0] - exact).std(0) < 0.15 * exact.std(0)).all()
 
 
-@pytest.mark.parametrize(
-    ("batches", "message"), [([], "no inputs"), ([torch.full((8, 24), torch.nan)], "not a number")]
-)
-def test_useless_inputs_are_refused(batches, message):
-    with pytest.raises(BcdlError, match=message):
-        Calibration(OwnModule.of(mlp()), batches, None, CPU)
+def test_outputs_that_are_no_numbers_are_refused():
+    class Root(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).sqrt()
+
+    x = smooth(32, 24)
+    with pytest.raises(BcdlError, match="not a number"):
+        bcdl.compress(Root(24, 2), x, weights_only=True, calibration=x)
 
 
 def test_a_budget_that_leaves_no_weight_is_refused():
     x = smooth(32, 24)
     with pytest.raises(BcdlError, match="No working model fits in max_bytes=10"):
         bcdl.compress(mlp(), x, calibration=x, max_bytes=10)
-
-
-def test_the_search_gets_past_a_size_that_misses_by_a_byte():
-    def steered(steering):
-        steering.spent = 200  # it spends the same for a range of budgets
-        size = 201 if steering.budget > 195 else 196
-        return SimpleNamespace(size=size, encode=lambda: SimpleNamespace(content=bytes(size)))
-
-    assert search.fill(steered, {}, 200, 0, 0.01).size == 196

@@ -2,26 +2,31 @@
 
 import pytest
 import torch
+from piped import criterion_of
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from bcdl.compression.calibration import lockstep
-from bcdl.compression.calibration.batches import regrouped
-from bcdl.compression.calibration.effects import measure
-from bcdl.compression.calibration.feedback import round_columns, stages
-from bcdl.compression.calibration.layer import Layer, cholesky
-from bcdl.compression.calibration.probes import Probes
-from bcdl.compression.calibration.refit import refit
-from bcdl.compression.calibration.sketch import Curvature, Sketch
-from bcdl.compression.calibration.uses import Recogniser, held
-from bcdl.compression.own_module import OwnModule
+from bcdl.compression.calibrate import lockstep
+from bcdl.compression.calibrate.batches import regrouped
+from bcdl.compression.calibrate.fisher import measure
+from bcdl.compression.calibrate.probes import Probes
+from bcdl.compression.calibrate.refit import refit
+from bcdl.compression.calibrate.uses import Recogniser, held
+from bcdl.compression.network.module import ModuleNetwork
+from bcdl.compression.quantize.curvature import Curvature, Sketch
+from bcdl.compression.quantize.feedback import round_columns, stages
+from bcdl.compression.quantize.layer import Layer, cholesky
 from bcdl.tasks.task import Task
 
 CPU = torch.device("cpu")
 
 
 def runner_of(module):
-    return OwnModule.of(module).runner(CPU)
+    return ModuleNetwork.of(module).runner(CPU)
+
+
+def probes_of(runner, batches, task=None):
+    return Probes(runner, batches, criterion_of(runner, batches, task))
 
 
 class Conv1D(nn.Module):
@@ -100,11 +105,11 @@ def test_a_sketch_keeps_the_diagonal_and_overstates_no_direction(rank, exact):
     "task", [Task(), Task(probabilities=True), Task("multilabel"), Task("regression"), None]
 )
 def test_probes_have_the_curvature_of_the_divergence(task, monkeypatch):
-    monkeypatch.setattr("bcdl.compression.calibration.probes._EVEN", 0)
+    monkeypatch.setattr("bcdl.compression.calibrate.probes._EVEN", 0)
     layer, x = nn.Linear(4, 3), 3 * torch.randn(5, 4)
     end = nn.Softmax(1) if task and task.probabilities else nn.Identity()
     runner = runner_of(nn.Sequential(layer, end))
-    probes, generator = Probes(runner, [x], task), torch.Generator().manual_seed(0)
+    probes, generator = probes_of(runner, [x], task), torch.Generator().manual_seed(0)
     logits, direction = layer(x).detach(), torch.randn(5, 3)
 
     def moved(by):
@@ -113,7 +118,7 @@ def test_probes_have_the_curvature_of_the_divergence(task, monkeypatch):
     by = torch.zeros((), requires_grad=True)
     slopes = [torch.autograd.grad(probes.draw(moved(by), generator), by)[0] for _ in range(600)]
     foreseen = 0.05**2 / 2 * float(torch.stack(slopes).square().mean()) / len(x)
-    assert float(probes.losses[0].imitation(*moved(0.05), *moved(0))) == pytest.approx(
+    assert float(probes.criterion.losses[0].imitation(*moved(0.05), *moved(0))) == pytest.approx(
         foreseen, rel=0.15
     )
 
@@ -126,17 +131,22 @@ def test_padded_positions_do_not_count():
     runner, ids = runner_of(Encoder(9, 4)), torch.randint(1, 9, (8, 6))
     ids[:, 2:] = 0
     batches = [{"input_ids": ids, "attention_mask": (ids > 0).long()}]
-    effects = measure(runner, {"weight"}, batches, Probes(runner, batches, None), 0)
+    effects = measure(
+        runner,
+        {"weight"},
+        batches,
+        probes_of(runner, batches, Task("regression", last_axis=True)),
+        0,
+    )
     strengths = effects["weight"].rows.diagonal
     assert strengths[0] == strengths.min()
 
 
-def test_words_that_the_inputs_never_call_for_keep_some_precision(monkeypatch):
-    monkeypatch.setattr("bcdl.compression.calibration.effects._VOCABULARY", 100)
-    head, batches = nn.Linear(4, 100), [torch.randn(64, 4)]
+def test_words_that_the_inputs_never_call_for_keep_some_precision():
+    head, batches = nn.Linear(4, 100), [torch.randn(8, 8, 4)]
     head.bias.data = torch.linspace(-30, 0, 100)
     runner = runner_of(head)
-    effects = measure(runner, set(), batches, Probes(runner, batches, Task()), 0)
+    effects = measure(runner, set(), batches, probes_of(runner, batches, Task(last_axis=True)), 0)
     strengths = effects["weight"].rows.diagonal
     assert strengths[0] > strengths[50] / 2  # though it is e^15 times less likely
 
@@ -144,15 +154,15 @@ def test_words_that_the_inputs_never_call_for_keep_some_precision(monkeypatch):
 def test_the_measured_effect_foretells_what_noise_in_a_layer_does():
     model = nn.Sequential(nn.Conv1d(4, 8, 3), nn.ReLU(True), nn.Flatten(), nn.Linear(48, 5))
     runner, batches = runner_of(model), list(torch.randn(512, 4, 8).split(64))
-    probes, x = Probes(runner, batches, Task()), torch.cat(batches)
+    probes, x = probes_of(runner, batches, Task()), torch.cat(batches)
     effects = measure(runner, set(), batches, probes, 0)
-    exact = runner(x)
+    (exact,) = runner(x)
     for key, effect in effects.items():
         weight, found = held(runner, key)[0], []
         for _ in range(20):
             noise = 0.01 * torch.randn_like(weight)
             weight += noise
-            found.append(float(probes.losses[0].imitation(runner(x), exact)))
+            found.append(float(probes.criterion.losses[0].imitation(*runner(x), exact)))
             weight -= noise
         foreseen = 0.01**2 / 2 * float(effect.rows.diagonal.sum())
         assert sum(found) / 20 == pytest.approx(foreseen, rel=0.25)
@@ -272,8 +282,8 @@ def test_padding_is_dropped_only_if_the_model_ignores_it(heeds_mask):
     found = regrouped([batch], runner)
     assert len(found) > 4
     assert all(part["attention_mask"].all() for part in found) == heeds_mask
-    outputs = torch.cat([runner(part) for part in found])
-    torch.testing.assert_close(outputs.sort(0).values, runner(batch).sort(0).values)
+    outputs = torch.cat([runner(part)[0] for part in found])
+    torch.testing.assert_close(outputs.sort(0).values, runner(batch)[0].sort(0).values)
 
 
 @torch.no_grad()
@@ -284,7 +294,7 @@ def test_a_refit_is_the_least_squares_fit_to_the_exact_residual_stream(monkeypat
     batches, shares = x.split(100), torch.rand(300) + 0.5
     rows = Curvature.of_diagonal(torch.ones(6))
     emphases = dict(enumerate(shares.split(100)))
-    monkeypatch.setattr("bcdl.compression.calibration.effects._RIDGE", 0)
+    monkeypatch.setattr("bcdl.compression.calibrate.fisher._RIDGE", 0)
     for key, stops in lockstep.layers(changed, exact, batches, ["second.weight"]):
         found = refit(Layer(*held(exact, key), rows, 1.0), stops, emphases, torch.Generator())
     ours, theirs = changed.module.first(x).relu(), model.first(x).relu()

@@ -14,7 +14,7 @@ from torch import nn
 import bcdl
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:The file is much worse", "ignore:The plain file", "ignore:Unchecked"
+    "ignore:The file is much worse", "ignore:The .* file is kept", "ignore:Unchecked"
 )
 TUNE = bcdl.Tuning(epochs=4, batch_size=16, lr=0.2, distill=0.0)
 
@@ -87,7 +87,7 @@ def test_tuning_meets_all_three_and_the_c_still_answers(net, data, tmp_path):
 @pytest.mark.parametrize("budget", [{"max_flash": 1600}, {"max_ram": 1200}, {"max_macs": 9000}])
 def test_calibration_meets_each(net, data, budget, tmp_path):
     check(
-        bcdl.compress(net, data[0], calibration=data[0][:128], **budget),
+        bcdl.compress(net, data[0], calibration=data[0][:128], allow_worse=True, **budget),
         data[0],
         tmp_path,
         **budget,

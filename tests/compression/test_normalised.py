@@ -6,16 +6,15 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from piped import KNOWS_LOSS, run
 from torch import nn
 
 import bcdl
 from bcdl.capture.lower import lower
-from bcdl.compression import pipeline
-from bcdl.compression.goal import Goal
-from bcdl.compression.normalised import Norms, with_row_steps
-from bcdl.compression.settings import Settings
-from bcdl.compression.soft import Rules, SoftWeights
-from bcdl.compression.subject import Graph
+from bcdl.compression.data import Data
+from bcdl.compression.finetune.integers import Rules, TrainableIntegers
+from bcdl.compression.finetune.norms import Norms, with_row_steps
+from bcdl.compression.network.graph import GraphNetwork
 from bcdl.data.examples import Examples
 from bcdl.graph.limits import MAX_MAGNITUDE
 from bcdl.graph.weights import FloatWeights
@@ -27,11 +26,11 @@ X = torch.randn(64, 4, 6, 6, generator=torch.Generator().manual_seed(0))
 
 
 @pytest.fixture
-def subject():
+def network():
     """Whole numbers, in a conv, a hidden dense layer and a head. The conv has an empty row."""
     layers = nn.Conv2d(4, 3, 3), nn.ReLU(), nn.Flatten(), nn.Linear(48, 5), nn.Tanh()
     graph, random = (
-        Graph(lower(nn.Sequential(*layers, nn.Linear(5, 2)), X[:1])),
+        GraphNetwork(lower(nn.Sequential(*layers, nn.Linear(5, 2)), X[:1])),
         np.random.default_rng(0),
     )
     weights = {}
@@ -42,25 +41,25 @@ def subject():
     return with_row_steps(graph.with_weights(weights))
 
 
-def norms_of(subject):
+def norms_of(network):
     examples = Examples.whole(X, torch.zeros(len(X)))
-    return Norms(subject.runner(CPU), subject, examples, 8, MAX_MAGNITUDE)
+    return Norms(network.runner(CPU), network, examples, 8, MAX_MAGNITUDE)
 
 
-def test_the_norms_start_as_the_identity_and_spare_the_head(subject):
-    norms = norms_of(subject)
-    assert norms.keys == list(subject.weights)[:2]
+def test_the_norms_start_as_the_identity_and_spare_the_head(network):
+    norms = norms_of(network)
+    assert norms.keys == list(network.weights)[:2]
     with norms.applied():
-        torch.testing.assert_close(norms.runner(X), subject.runner(CPU)(X), atol=1e-3, rtol=0)
-        assert not torch.allclose(norms.runner(2 * X), subject.runner(CPU)(2 * X), atol=0.05)
+        torch.testing.assert_close(norms.runner(X), network.runner(CPU)(X), atol=1e-3, rtol=0)
+        assert not torch.allclose(*norms.runner(2 * X), *network.runner(CPU)(2 * X), atol=0.05)
 
 
-def test_folding_gives_what_batch_norm_gives(subject):
-    norms, (conv, dense, _) = norms_of(subject), subject.weights.values()
+def test_folding_gives_what_batch_norm_gives(network):
+    norms, (conv, dense, _) = norms_of(network), network.weights.values()
     for change in norms.changes.values():
         nn.init.uniform_(change, -0.5, 0.5)
     moved = {
-        key: replace(w, values=w.values + np.sign(w.values)) for key, w in subject.weights.items()
+        key: replace(w, values=w.values + np.sign(w.values)) for key, w in network.weights.items()
     }
 
     def tensors(weights):
@@ -77,8 +76,8 @@ def test_folding_gives_what_batch_norm_gives(subject):
     second = F.linear(first.relu().flatten(1), *tensors(dense))
     y = normed(F.conv2d(X, *tensors(new_conv)), first, changes[0]).relu().flatten(1)
     y = normed(F.linear(y, *tensors(new_dense)), second, changes[1]).tanh()
-    folded = subject.with_weights(norms.folded(moved, storable=False)).runner(CPU)
-    torch.testing.assert_close(folded(X), F.linear(y, *tensors(new_head)), atol=1e-3, rtol=0)
+    folded = network.with_weights(norms.folded(moved, storable=False)).runner(CPU)
+    torch.testing.assert_close(*folded(X), F.linear(y, *tensors(new_head)), atol=1e-3, rtol=0)
 
 
 @pytest.fixture(scope="module")
@@ -98,10 +97,9 @@ def task():
 def tuned(task, checkpoint=None, precision="float32", **settings):
     net, examples = task
     tune = bcdl.Tuning(1, 16, rate_weight=0.02, normalise=True, precision=precision)
-    data = pipeline.Data(examples.subset(slice(256)), examples.subset(slice(256, None)))
-    settings, goal = Settings(tune=tune, **{"step": 4, **settings}), Goal(knows_loss=True)
-    outcome = pipeline.run(net, examples.inputs[:1], settings, data, goal, checkpoint=checkpoint)
-    return outcome.candidates["tuned"].file
+    data = Data(examples.subset(slice(256)), examples.subset(slice(256, None)))
+    settings = {"step": 4, "tune": tune, "checkpoint": checkpoint, **settings}
+    return run(net, examples.inputs[:1], data, KNOWS_LOSS, **settings).files["tuned"].file
 
 
 def test_a_net_meets_its_budget_with_new_gains_and_resumes(task, tmp_path, monkeypatch):
@@ -142,10 +140,10 @@ def test_it_goes_with_other_settings(task, keys):
     assert "bits" not in keys or largest <= 3
 
 
-def test_small_weights_are_hidden_from_the_norms_and_still_learn(subject):
-    weights = subject.weights.items()
-    faint = subject.with_weights({key: replace(w, values=w.values / 16) for key, w in weights})
-    layers = SoftWeights(faint, Rules(hard=False, price=0, hides_small=True), CPU)
+def test_small_weights_are_hidden_from_the_norms_and_still_learn(network):
+    weights = network.weights.items()
+    faint = network.with_weights({key: replace(w, values=w.values / 16) for key, w in weights})
+    layers = TrainableIntegers(faint, Rules(hard=False, price=0, hides_small=True), CPU)
     seen = torch.cat([weight.ravel() for weight, _ in layers().values()])
     seen.sum().backward()
     assert not seen.any()

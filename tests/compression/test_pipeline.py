@@ -6,17 +6,18 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from piped import KNOWS_LOSS, job_of
 from torch import nn
 
 import bcdl
 from bcdl.capture.lower import lower
-from bcdl.compression import pipeline, tune
-from bcdl.compression.goal import Goal
-from bcdl.compression.pipeline import Data
-from bcdl.compression.prune import Trained
-from bcdl.compression.quantize import Quantizer
-from bcdl.compression.settings import Settings, Tuning
-from bcdl.compression.subject import Graph
+from bcdl.compression import pipeline
+from bcdl.compression.data import Data
+from bcdl.compression.finetune import objective as tune
+from bcdl.compression.network.graph import GraphNetwork
+from bcdl.compression.prune.posteriors import Posteriors
+from bcdl.compression.quantize.nearest import Quantizer
+from bcdl.compression.settings import Tuning
 from bcdl.data import mnist
 from bcdl.graph import interpreter
 from bcdl.runs.commands.summary import estimated_rates, summarise
@@ -29,7 +30,7 @@ PLAIN, SHORT = Tuning(epochs=0), Tuning(epochs=3, rate_weight=0.1, lr=0.1)
 
 
 def file(outcome, name):
-    return outcome.candidates[name].file
+    return outcome.files[name].file
 
 
 @pytest.fixture(scope="module")
@@ -50,14 +51,18 @@ def model(data):
 
 
 @pytest.fixture(scope="module")
-def compress(model, data):
-    def run(checkpoint=None, data=data, teacher=None, **settings):
-        example = data.train.batch(slice(0, 2))[0]
-        given = Settings(**settings), Data(data.train, data.val), Goal(knows_loss=True)
-        options = {"signature": data.signature, "checkpoint": checkpoint, "teacher": teacher}
-        return pipeline.run(model, example, *given, **options)
+def job(model, data):
+    def make(checkpoint=None, data=data, **options):
+        example, given = data.train.batch(slice(0, 2))[0], Data(data.train, data.val)
+        options |= {"signature": data.signature, "checkpoint": checkpoint}
+        return job_of(model, example, given, KNOWS_LOSS, **options)
 
-    return run
+    return make
+
+
+@pytest.fixture(scope="module")
+def compress(job):
+    return lambda *args, **options: pipeline.run(job(*args, **options))
 
 
 @pytest.fixture(scope="module")
@@ -65,9 +70,9 @@ def tuned(compress):
     return compress(tune=SHORT)
 
 
-def test_the_summary_is_that_of_the_file_on_disk(tuned, model, data, tmp_path):
-    tuned.best.save(tmp_path / "model.bcdl")
-    summary = summarise(tuned, data).model_dump()
+def test_the_summary_is_that_of_the_file_on_disk(job, tuned, model, data, tmp_path):
+    tuned.file.save(tmp_path / "model.bcdl")
+    summary = summarise(job(), tuned, data).model_dump()
     logits = bcdl.load(tmp_path / "model.bcdl").predict(data.test.inputs[data.test.rows].numpy())
     assert summary["bytes"] == (tmp_path / "model.bcdl").stat().st_size
     assert summary["test_error"] == pytest.approx(
@@ -81,7 +86,8 @@ def test_the_summary_is_that_of_the_file_on_disk(tuned, model, data, tmp_path):
     assert [name for name, stage in stages.items() if not stage["estimate"]] == ["coded", "tuned"]
 
 
-def test_fine_tuning_makes_the_file_smaller(tuned):
+def test_fine_tuning_makes_the_file_smaller(compress):
+    tuned = compress(tune=Tuning(epochs=5, lr=0.1))
     assert tuned.chosen == "tuned"
     assert file(tuned, "tuned").nbytes < 0.8 * file(tuned, "plain").nbytes
 
@@ -94,28 +100,27 @@ def test_the_plain_method_keeps_the_validation_error(tuned, model, data):
 
 
 def test_without_tuning_a_posterior_gets_the_papers_method_alone(compress):
-    assert list(compress(tune=PLAIN).candidates) == ["plain"]
+    assert list(compress(tune=PLAIN).files) == ["plain"]
 
 
 def test_the_step_follows_the_posterior(compress, model):
     outcome = compress(step=0.5, threshold=100, tune=PLAIN)
     variance = model[4].posterior().variance.detach().double()
     expected = 0.5 * (variance.numel() / (1 / variance).sum()).sqrt().item()
-    last = list(outcome.best.program.layers.values())[-1]
+    last = list(outcome.file.program.layers.values())[-1]
     assert last.weights.step.item() == pytest.approx(expected, rel=1 / 16)  # the grid of steps
 
 
 def test_bias_correction_cancels_the_mean_shift(model, data):
-    trained = Trained.of(
-        model, Graph(lower(model, data.train.batch(slice(0, 2))[0], data.signature))
-    )
+    dense = GraphNetwork(lower(model, data.train.batch(slice(0, 2))[0], data.signature))
+    posteriors = Posteriors.of(model, dense, {})
     few = data.train.subset(slice(0, 500))
     x = few.as_stored().batch(slice(None))[0].numpy()
 
     def shift(calibration):
-        quantised = Quantizer(trained, trained.dense, calibration).by_deviation(2)
+        quantised = Quantizer(posteriors, dense, calibration).by_deviation(2)
         hidden = []
-        for program in (trained.dense.program, quantised.program):
+        for program in (dense.program, quantised.program):
             index, layer = next(iter(program.layers.items()))
             head = replace(
                 program, nodes=program.nodes[: index + 1], output_shape=layer.weights.bias.shape
@@ -128,12 +133,11 @@ def test_bias_correction_cancels_the_mean_shift(model, data):
 
 
 def test_the_papers_rates(model, data):
-    trained = Trained.of(
-        model, Graph(lower(model, data.train.batch(slice(0, 2))[0], data.signature))
-    )
+    dense = GraphNetwork(lower(model, data.train.batch(slice(0, 2))[0], data.signature))
+    posteriors = Posteriors.of(model, dense, {})
     widths = [4 + np.ceil(-np.log2(model[i].posterior().variance.mean().item())) for i in (2, 4)]
     total = 196 * 24 + 240
-    assert estimated_rates(trained, trained.dense) == pytest.approx(
+    assert estimated_rates(posteriors, dense, dense) == pytest.approx(
         {
             "pruning": 1,
             "fast": 32 * total / (196 * 24 * widths[0] + 240 * widths[1]),
@@ -144,17 +148,17 @@ def test_the_papers_rates(model, data):
 
 @pytest.mark.parametrize("options", [PLAIN, SHORT], ids=["plain", "tuned"])
 def test_a_size_budget_is_met_and_used(compress, options):
-    assert 0.8 * 600 <= compress(max_bytes=600, tune=options).best.nbytes <= 600
+    assert 0.8 * 600 <= compress(max_bytes=600, tune=options).file.nbytes <= 600
 
 
 @pytest.mark.parametrize("options", [PLAIN, SHORT], ids=["plain", "tuned"])
 def test_an_error_budget_is_met_and_used(compress, model, data, options):
     loose, usual = compress(max_error_increase=4, tune=options), compress(tune=options)
     assert (
-        evaluate_file(loose.best, data.val, Task()).error
+        evaluate_file(loose.file, data.val, Task()).error
         <= evaluate(model, data.val, Task()).error + 4.0001
     )
-    assert loose.best.nbytes < usual.best.nbytes
+    assert loose.file.nbytes < usual.file.nbytes
 
 
 def test_a_budget_that_cannot_be_met_names_the_nearest(compress):
@@ -165,8 +169,8 @@ def test_a_budget_that_cannot_be_met_names_the_nearest(compress):
 
 
 def test_a_fixed_width_holds_through_fine_tuning(compress):
-    outcome = compress(bits=3, tune=SHORT)
-    for each in outcome.candidates.values():
+    outcome = compress(bits=3, allow_worse=True, tune=SHORT)
+    for each in outcome.files.values():
         assert max(np.abs(op.weights.values).max() for op in each.file.program.layers.values()) == 3
 
 

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import torch
+from piped import run
 from torch import nn
 
 import bcdl
-from bcdl.compression import pipeline
-from bcdl.compression.settings import Settings
+from bcdl.compression.data import Data
 from bcdl.data.examples import Examples
 
 PLAIN = bcdl.Tuning(epochs=0)
@@ -83,22 +83,16 @@ def test_tuning_never_does_worse_within_a_budget_than_the_plain_method(x):
 def test_a_fine_step_holds_through_tuning(x, fixed):
     net = net_of(2)
     exact, options = net(x).detach(), bcdl.Tuning(epochs=2, lr=1e-9)
-    stages = pipeline.run(
-        net,
-        x,
-        Settings(**fixed, tune=options),
-        pipeline.Data(*[Examples.whole(x, exact + 0.1)] * 2),
-    )
+    stages = run(net, x, Data(*[Examples.whole(x, exact + 0.1)] * 2), **fixed, tune=options)
     assert (
-        np.linalg.norm(stages.candidates["tuned"].file.predict(x) - exact.numpy())
-        < 0.002 * exact.norm()
+        np.linalg.norm(stages.files["tuned"].file.predict(x) - exact.numpy()) < 0.002 * exact.norm()
     )
 
 
 def test_a_useless_result_is_pointed_out(x):
     net = net_of(3)
     y = net(x).argmax(1)
-    with pytest.warns(UserWarning, match=r"much worse.*Worst: class.*bits=2"):
+    with pytest.raises(bcdl.WorseError, match=r"much worse.*Worst: class.*bits=2"):
         bcdl.compress(net, x, val_data=(x, y), bits=2)
     with pytest.warns(UserWarning, match="no better than a constant"):
         bcdl.compress(net, x, val_data=(x, (y + 1) % 3))

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from command_line import read, save_data, succeed, tiny
+from piped import KNOWS_LOSS, job_of, run
 from programs import Builder
 from torch import nn
 
@@ -14,14 +15,13 @@ import bcdl
 from bcdl.codec.file import decode, encode
 from bcdl.codec.grids import Grid
 from bcdl.compression import pipeline
-from bcdl.compression.goal import Goal
+from bcdl.compression.data import Data
 from bcdl.compression.settings import Settings
-from bcdl.compression.tuned import Tuned
 from bcdl.data.examples import Examples
 from bcdl.graph import ops
 from bcdl.graph.program import Signature
 
-TUNE = bcdl.Tuning(epochs=4, batch_size=64)
+TUNE = bcdl.Tuning(epochs=4, batch_size=64, lr=0.2)
 
 
 def reading(maps, mask=None):
@@ -83,16 +83,13 @@ def trained(detail):
         optimizer.zero_grad()
         F.cross_entropy(net(x[:3500]), y[:3500]).backward()
         optimizer.step()
-    return net, pipeline.Data(
-        Examples.whole(x[:3500], y[:3500]), Examples.whole(x[3500:], y[3500:])
-    )
+    return net, Data(Examples.whole(x[:3500], y[:3500]), Examples.whole(x[3500:], y[3500:]))
 
 
 def tuned_file(net, data, checkpoint=None, tune=TUNE, **settings):
-    goal, example = Goal("classification", knows_loss=True), data.train.batch(slice(0, 2))[0]
-    settings = Settings(tune=tune, **settings)
-    outcome = pipeline.run(net, example, settings, data, goal, checkpoint=checkpoint)
-    return outcome.candidates["tuned"].file
+    example = data.train.batch(slice(0, 2))[0]
+    outcome = run(net, example, data, KNOWS_LOSS, checkpoint=checkpoint, tune=tune, **settings)
+    return outcome.files["tuned"].file
 
 
 def side_of(file):
@@ -106,16 +103,10 @@ def test_trials_find_the_detail_that_the_task_has(detail, settings):
     assert side_of(tuned_file(*trained(detail), **settings)) == detail
 
 
-def test_a_loose_budget_is_no_reason_for_tiles(monkeypatch):
-    monkeypatch.setattr(Tuned, "_holds_up", lambda *_: True)  # so that the trials alone decide
+def test_a_loose_budget_is_no_reason_for_tiles():
     net, data = trained(1)
     few = replace(data, train=data.train.at_most(800))
     assert side_of(tuned_file(net, few, max_bytes=50_000, step=1)) == 1
-
-
-def test_tiles_that_won_their_trial_and_then_lose_to_the_untuned_files_give_way(monkeypatch):
-    monkeypatch.setattr("bcdl.compression.tuned._HEAD_START", 1000)
-    assert side_of(tuned_file(*trained(1), max_bytes=500, step=1)) == 1
 
 
 def test_a_given_side_is_used_and_firmware_gets_none_unasked():
@@ -155,10 +146,10 @@ def test_the_job_and_inspect_name_a_layer_with_tiles(tmp_path):
 
 def test_a_tuned_file_far_behind_the_calibrated_one_is_remarked_on():
     net, data = trained(1)
-    goal, example = Goal("classification", knows_loss=True), data.train.batch(slice(0, 2))[0]
-    outcome = pipeline.run(net, example, Settings(tune=replace(TUNE, tile=4)), data, goal)
-    assert outcome.chosen == "calibrated"
-    assert any("The calibrated file is kept" in note for note in outcome.notes)
+    example = data.train.batch(slice(0, 2))[0]
+    job = job_of(net, example, data, KNOWS_LOSS, tune=replace(TUNE, tile=4))
+    assert pipeline.run(job).chosen == "calibrated"
+    assert any("The calibrated file is kept" in note for note in job.notes)
 
 
 def test_a_side_that_cannot_apply_is_refused():

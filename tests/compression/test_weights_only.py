@@ -5,12 +5,12 @@ import copy
 import pytest
 import torch
 from command_line import refuse, succeed
+from piped import job_of
 from safetensors.torch import load_file
 from torch import nn
 
 import bcdl
-from bcdl.compression.goal import Goal
-from bcdl.compression.judge import Judge
+from bcdl.compression.data import Data
 from bcdl.data.given import spooled
 
 pytestmark = pytest.mark.filterwarnings("ignore:Unchecked")
@@ -155,10 +155,9 @@ def test_texts_of_different_lengths_meet_a_budget(labelled):
 @pytest.mark.parametrize(("length", "thin"), [(3, True), (200, False)])
 def test_each_token_of_a_held_out_text_counts_as_an_answer(length, thin):
     batches = [texts(16, length)]
-    examples = spooled("data", batches, batches[0], 50, labelled=False, any_shape=True)
-    train, val = examples.hold_out(1 / 4)
-    judge = Judge(Text().eval(), bcdl.Task(last_axis=True), Goal(), val, train)
-    assert (judge.witnesses is not None) == thin
+    examples = spooled("data", batches, batches[0], Text(), labelled=False, any_shape=True)
+    job = job_of(Text(), batches[0], Data(*examples.hold_out(1 / 4)), weights_only=True)
+    assert (job.evaluator.extra is not None) == thin
 
 
 def test_export_and_inspect(tmp_path, monkeypatch):

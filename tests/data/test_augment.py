@@ -11,8 +11,10 @@ from torch import nn
 
 import bcdl
 from bcdl.compression import pipeline
+from bcdl.compression.data import Data
+from bcdl.compression.job import Job
+from bcdl.compression.network.base import Runner
 from bcdl.compression.settings import Settings
-from bcdl.compression.subject import Runner
 from bcdl.data.augment import BY_NAME, Affine, Audio, CropFlip
 from bcdl.data.examples import Examples
 from bcdl.graph.program import Column, Signature
@@ -103,20 +105,19 @@ def test_the_teacher_sees_what_the_student_sees_and_validation_neither(weights_o
         drawn.append(CropFlip(1)(x))
         return drawn[-1]
 
-    def outputs(runner, x, plain=Runner.outputs):
+    def outputs(runner, x, plain=Runner.__call__):
         learned.extend([x] * torch.is_grad_enabled())
         return plain(runner, x)
 
-    monkeypatch.setattr(Runner, "outputs", outputs)
+    monkeypatch.setattr(Runner, "__call__", outputs)
     net, teacher = (nn.Sequential(nn.Flatten(), nn.Linear(60, 2)) for _ in range(2))
     teacher.register_forward_pre_hook(lambda _, xs: taught.append(xs[0]))
     examples = replace(Examples.whole(pixels, torch.arange(40) % 2, signature), augment=augment)
     tune = bcdl.Tuning(epochs=1, batch_size=10, distill=0.5, lr=0.1)
     settings = Settings(bits=6, max_bytes=2000, weights_only=weights_only, tune=tune)
-    data = pipeline.Data(*examples.hold_out(10))
-    pipeline.run(
-        net, examples.batch(slice(2))[0], settings, data, signature=signature, teacher=teacher
-    )
+    data = Data(*examples.hold_out(10))
+    example = examples.batch(slice(2))[0]
+    pipeline.run(Job.of(net, example, settings, data, signature=signature, teacher=teacher))
 
     assert len(drawn) == 3
     torch.testing.assert_close(taught[1:], drawn)  # after a check of its outputs' shape

@@ -52,7 +52,7 @@ def predicted():
 def test_classes(columns, task):
     printed = succeed("run", *table("state"), *QUICK, f"task={task}", "out=job")
     assert "\x1b" not in printed
-    assert "Worst: class" in printed
+    assert "The file is close to its model, on 64 validation examples: error" in printed
     said = np.array([answer[0] for answer in predicted()])
     assert np.mean((said == "on") == (columns["state"] == "on")) > 0.9
     for name in ("train", "eval", "compress"):
@@ -108,7 +108,7 @@ def test_trained_weights_are_compressed_without_a_run(weights_only):
     assert (summary["bytes"], small.weights_only) == (small.nbytes, weights_only)
     assert summary["test_error"] <= 10
     assert Path(f"job/{summary['chosen']}.bcdl").read_bytes() == small.content
-    assert {"plain", "calibrated", "tuned"} < {path.stem for path in Path("job").glob("*.bcdl")}
+    assert {"calibrated", "tuned"} < {path.stem for path in Path("job").glob("*.bcdl")}
 
 
 def test_a_useless_file_is_not_recommended():

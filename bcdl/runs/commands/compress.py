@@ -1,28 +1,32 @@
-"""`bcdl compress`: model.bcdl, the files that it was chosen from, and compress.json."""
+"""`bcdl compress`: model.bcdl, the file of each stage, and compress.json."""
 
 from pathlib import Path
 
 from torch import nn
 
 from bcdl.compression import pipeline
-from bcdl.compression.goal import Goal
+from bcdl.compression.data import Data
+from bcdl.compression.evaluate.criterion import Scoring
+from bcdl.compression.job import Job as Compression
 from bcdl.compression.limits import spelled
-from bcdl.compression.pipeline import Data
+from bcdl.compression.settings import Tuning
 from bcdl.data.dataset import Dataset
 from bcdl.errors import printable
 from bcdl.runs.commands import teacher
 from bcdl.runs.commands.build import build_model, seed_everything, trained_model
 from bcdl.runs.commands.datasets import example_of, job_dataset
 from bcdl.runs.commands.summary import summarise
+from bcdl.runs.store.folders import WORSE
 from bcdl.runs.store.job import Job
 from bcdl.runs.store.records import CompressRecord
 from bcdl.runs.store.trained import trained_run
 from bcdl.runs.terminal import command_line, dashed, percent, print_parts, print_table, shown
+from bcdl.tasks.check import CALIBRATION, GIVEN, VALIDATION
 from bcdl.training.norms import with_quiet_norms
 
 
 def main(job: Job) -> float | None:
-    dataset = job_dataset(job)
+    dataset = job_dataset(job, needs_labels=False)
     if job.config.run:
         model = trained_model(trained_run(job.config.run, "run"), dataset)
     else:
@@ -33,37 +37,52 @@ def main(job: Job) -> float | None:
 
 def compress(job: Job, model: nn.Module, dataset: Dataset) -> float | None:
     """Writes the files, and returns the validation error of model.bcdl."""
-    config, task = job.config, dataset.task
+    config, labelled = job.config, dataset.labelled
     taught_by = teacher.model(job, dataset)
     print(f"\nCompressing into {shown(job.home)}")
     seed_everything(config.seed)
-    trained_here = bool(config.run) or job.record.command == "run"
+    knows_training = labelled and (bool(config.run) or job.record.command == "run")
     # A checkpoint of the first release was tuned from the statistics of training.
-    if trained_here and config.version > 1:
-        model = with_quiet_norms(model, dataset.train, dataset.val, task)
-    weights = config.train.class_weights if trained_here else None
-    knows_loss = trained_here or config.tune.distill not in (None, 1)
-    outcome = pipeline.run(
+    if knows_training and config.version > 1:
+        model = with_quiet_norms(model, dataset.train, dataset.val, dataset.task)
+    scoring = Scoring(
+        dataset.task.kind if labelled else config.task,
+        dataset.task.names,
+        config.metric,
+        class_weights=config.train.class_weights if knows_training else None,
+        knows_loss=knows_training or (labelled and config.tune.distill not in (None, 1)),
+    )
+    # Weights from elsewhere may have been trained on any of the data.
+    val_is = CALIBRATION if not labelled else GIVEN if config.init else VALIDATION
+    asked = config.tune != Tuning() or any(x.startswith("tune.") for x in job.record.overrides)
+    compression = Compression.of(
         model,
         example_of(dataset),
         config.settings,
-        Data(dataset.train, dataset.val),
-        Goal(task.kind, task.names, config.metric, None, weights, knows_loss),
-        signature=dataset.signature,
+        Data(dataset.train, dataset.val, val_is, tunes=labelled or asked),
+        scoring,
         teacher=taught_by,
+        signature=dataset.signature,
         seed=config.seed,
         checkpoint=job.folder / "tuning.pt",
     )
-    summary = summarise(outcome, dataset)
-    for name, candidate in outcome.candidates.items():
-        candidate.file.save(job.folder / f"{name}.bcdl")
-    outcome.best.save(job.folder / "model.bcdl")
+    result = pipeline.run(compression)
+    summary, name = (
+        summarise(compression, result, dataset),
+        WORSE if result.failure else "model.bcdl",
+    )
+    for stage, encoded in () if result.failure else result.files.items():
+        encoded.file.save(job.folder / f"{stage}.bcdl")
+    result.file.save(job.folder / name)
     summary.write(job.folder / "compress.json")
-    _print_summary(summary, job.home / "model.bcdl", outcome.candidates[outcome.chosen].used)
-    return summary.val_error
+    _print_stages(summary)
+    result.accepted()
+    _print_result(summary, job.home / name, result.files[result.chosen].used)
+    assert summary.check
+    return summary.val_error if labelled else summary.check.file_error
 
 
-def _print_summary(summary: CompressRecord, file: Path, used: dict[str, int]) -> None:
+def _print_stages(summary: CompressRecord) -> None:
     rows = [
         [
             stage.name,
@@ -85,18 +104,22 @@ def _print_summary(summary: CompressRecord, file: Path, used: dict[str, int]) ->
         print(f"Layer {printable(layer.name)} has one weight for {square} inputs (tune.tile).")
     rates = ", ".join(f"{name} {rate:.1f}x" for name, rate in summary.estimated_rates.items())
     print(f"The paper's rates, estimates without biases, indices or headers: {rates}")
-    assert summary.check
-    assert summary.dense_test_metrics
-    assert summary.test_metrics
-    print_parts({"model's test": summary.dense_test_metrics, "file's test": summary.test_metrics})
-    print(f"\n{summary.check}")
+    if summary.dense_test_metrics and summary.test_metrics:
+        print_parts(
+            {"model's test": summary.dense_test_metrics, "file's test": summary.test_metrics}
+        )
     for note in summary.notes:
         print(f"Note: {printable(note)}")
+
+
+def _print_result(summary: CompressRecord, file: Path, used: dict[str, int]) -> None:
+    assert summary.check
     error = "of the test variance unexplained" if summary.task == "regression" else "test error"
     print(
-        f"\n{shown(file)}, the {summary.chosen} file: {summary.bytes:,} bytes, "
-        f"{summary.dense_bytes / summary.bytes:.1f}x smaller than dense, "
-        f"{percent(summary.test_error)} {error}"
+        f"\n{printable(summary.check)}\n\n{shown(file)}, the {summary.chosen} file: "
+        f"{summary.bytes:,} bytes, {summary.dense_bytes / summary.bytes:.1f}x smaller than dense"
+        + f", {percent(summary.test_error)} {error}"
+        * (summary.test_error is not None)
     )
     for_c = {key: count for key, count in used.items() if key != "max_bytes"}
     if for_c:
@@ -106,4 +129,4 @@ def _print_summary(summary: CompressRecord, file: Path, used: dict[str, int]) ->
         export += ["integer=true"] * bool(for_c.keys() - {"max_macs"})
         print(f"\nNext: {command_line('export', *export, file=file)}")
     else:
-        print("\nDo not use this file as it is: see the note above.")
+        print("\nDo not use this file as it is: see the check above.")

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
-from bcdl.capture.calls import judged
+from bcdl.capture.calls import first_output
 from bcdl.capture.lower import NoGraph, lower
 from bcdl.data.dataset import Dataset
 from bcdl.errors import BcdlError, printable, require
@@ -92,7 +92,7 @@ def losses_of(recipe: Recipe, dataset: Dataset) -> Losses:
 @torch.no_grad()
 def _check_outputs(model: nn.Module, dataset: Dataset) -> None:
     with evaluating(model):
-        outputs = judged(model, dataset.train.at_most(16).batch(slice(None))[0])
+        outputs = first_output(model, dataset.train.at_most(16).batch(slice(None))[0])
     count, shape = dataset.outputs, tuple(outputs.shape[1:])
     require(
         shape == (count,) or (shape, count) == ((), 1),

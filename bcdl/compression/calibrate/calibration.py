@@ -1,0 +1,183 @@
+"""Measures a model once, and then refits and rounds its network in one pass for any price."""
+
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+
+from bcdl.capture.calls import Inputs, as_array
+from bcdl.compression.calibrate import lockstep
+from bcdl.compression.calibrate.batches import regrouped
+from bcdl.compression.calibrate.fisher import measure
+from bcdl.compression.calibrate.forecast import Forecast, Steering
+from bcdl.compression.calibrate.probes import Probes
+from bcdl.compression.calibrate.refit import refit
+from bcdl.compression.calibrate.uses import held
+from bcdl.compression.evaluate.criterion import Criterion
+from bcdl.compression.job import Job
+from bcdl.compression.network.base import Key, Network, Runner
+from bcdl.compression.quantize.curvature import typical
+from bcdl.compression.quantize.laplace import rounded
+from bcdl.compression.quantize.layer import MAX_COLUMNS, Layer, damp
+from bcdl.compression.search import search
+from bcdl.graph.limits import MAX_MAGNITUDE
+from bcdl.graph.weights import QuantisedWeights
+from bcdl.progress import progress
+
+_SHARE = 0.4  # of the tolerance
+_DIVERGENCES = [0, *(2 ** np.arange(-18, 2, 1 / 6)).tolist()]  # that are foreseen, in nats
+_FIRST_DIVERGENCE = 0.005
+_EXAMPLES = 1024  # of labelled data, whose size was chosen for tuning; more add little
+_FEWEST_BATCHES, _LARGEST_BATCH = 8, 64
+_PRUNED = 0.2  # a layer with this share of exact zeros keeps them
+_LARGE = 2_000_000  # weights; a pass then takes long, so searches settle for less
+_PATHS = 8  # of the beam search, which saves 3% of a small file and doubles the time
+
+# Gets a layer's key and a way to round that layer at any price, and says what is kept.
+Chooser = Callable[[Key, Callable[[float], QuantisedWeights]], QuantisedWeights]
+
+
+def calibrate(job: Job, network: Network) -> Network:
+    """It follows the model itself, and so also makes up for what earlier stages removed."""
+    assert job.data
+    assert job.evaluator
+    settings, examples = job.settings, job.data.train
+    examples = network.view(examples.at_most(_EXAMPLES) if examples.labelled else examples)
+    size = min(examples.batch_size, _LARGEST_BATCH, -(-len(examples) // _FEWEST_BATCHES))
+    batches = (inputs for inputs, _ in examples.batches(size))
+    calibration = Calibration(
+        network, job.dense, batches, job.evaluator.criterion, job.seed, job.limit
+    )
+    if unreached := [network.origin(key).name for key in calibration.unreached]:
+        job.notes.append(
+            f"No input reached {', '.join(unreached)}. They are kept at 5 bits a weight, unchecked."
+        )
+    if settings.max_bytes and len(settings.limits) == 1:
+        return calibration.within_bytes(settings.max_bytes)
+    finest = settings.bits is not None and settings.max_error_increase is None
+    tries, near = (2, 0.5) if calibration.is_large else (6, 0.8)
+    effort = {"start": _FIRST_DIVERGENCE, "tries": tries, "near": near}
+    return job.budget.spend(_DIVERGENCES, calibration.at, None if finest else _SHARE, **effort)[1]
+
+
+class Calibration:
+    """`model` has the shapes of `network`. Results have integers within ±limit, and are shrunk. A
+    price is in nats of divergence for each nat of the file."""
+
+    @torch.no_grad()
+    def __init__(
+        self,
+        network: Network,
+        model: Network,
+        batches: Iterable[Inputs],
+        criterion: Criterion,
+        seed: int = 0,
+        limit: int = MAX_MAGNITUDE,
+    ) -> None:
+        self.network, self.seed, self.limit = network, seed, limit
+        self.device = torch.as_tensor(criterion.losses[0].variances).device
+        self._size = sum(weights.values.size for weights in network.weights.values())
+        self.is_large = self._size > _LARGE
+        self._exact = model.runner(self.device)
+        self._batches = regrouped(list(batches), self._exact)
+        probes = Probes(self._exact, self._batches, criterion)
+        self._effects = measure(self._exact, network.lookups, self._batches, probes, seed)
+        self.unreached = [key for key, x in self._effects.items() if not x.rows.diagonal.any()]
+        self._forecast = Forecast(limit)
+        for key, effect in self._effects.items():
+            self._forecast.add(key, self._layer(key), effect)
+
+    def at(self, divergence: float) -> Network:
+        """At the price that is foreseen to give this divergence. At 0, the steps are the finest
+        that the limit allows."""
+        price = self._forecast.price(divergence)
+        return self._pass(lambda _, at: at(price))
+
+    def within_bytes(self, max_bytes: int) -> Network:
+        """Its file fits, and nearly fills the budget. If none fits, it is the smallest."""
+        forecast, overhead = self._forecast.bytes, self._overhead()
+
+        def steered(aim: float) -> Network:
+            nonlocal forecast
+            found = self._pass(steering := Steering(forecast, aim - overhead))
+            forecast = steering.learnt  # the next pass starts from what this one found
+            return found
+
+        def used(network: Network) -> float:
+            return len(network.encode().content) / max_bytes
+
+        near = 0.98 if self.is_large else 0.99
+        aims = (max_bytes * np.linspace(0, 2, 2001)).tolist()
+        start = (1 + near) / 2 * max_bytes
+        return search(aims, steered, used, start=start, near=near, tries=4)[1]
+
+    @torch.no_grad()
+    def _pass(self, choose: Chooser) -> Network:
+        runner, done = self.network.runner(self.device), {}
+        with progress(None, "Rounding", self._size, "weight") as bar:
+            bar.unit_scale = True
+            with closing(self._layers(runner)) as layers:
+                for key, layer in layers:
+                    new = done[key] = choose(key, partial(self._round, key, layer))
+                    for memory, array in zip(held(runner, key), (new.real, new.bias), strict=True):
+                        memory.copy_(torch.from_numpy(array))
+                    bar.update(new.values.size)
+        return self.network.with_weights(done).shrunk()
+
+    def _layers(self, runner: Runner) -> Generator[tuple[Key, Layer]]:
+        """Those that cannot be refitted come first, so that the others make up for them too. Each
+        is refitted to what `runner` holds by then."""
+        pending = [key for key, effect in self._effects.items() if effect.emphasis]
+        yield from ((key, self._sketched(key)) for key in self._effects if key not in pending)
+        generator = torch.Generator().manual_seed(self.seed)
+        with closing(lockstep.layers(runner, self._exact, self._batches, pending)) as layers:
+            for key, stops in layers:
+                pending.remove(key)
+                emphasis = self._effects[key].emphasis
+                yield key, refit(self._layer(key), stops, emphasis, generator)
+        yield from ((key, self._sketched(key)) for key in pending)  # no longer reached
+
+    def _layer(self, key: Key) -> Layer:
+        old, effect, scales = self.network.weights[key], self._effects[key], self._scales(key)
+        weight, bias = (torch.tensor(x, dtype=torch.float32) for x in (old.real, old.bias))
+        weight, bias = weight.flatten(1).to(self.device), bias.to(self.device)
+        weight = weight if scales is None else weight / scales
+        kept = weight != 0
+        lacks_rows = key not in self.network.lookups and not kept.any(1).all()
+        pruned = lacks_rows or int(kept.sum()) <= (1 - _PRUNED) * kept.numel()
+        layer = Layer(weight, bias, effect.rows, effect.bias, unreached=effect.unreached)
+        return replace(layer, kept=kept) if pruned else layer
+
+    def _scales(self, key: Key) -> torch.Tensor | None:
+        return self._exact.slots[key].scales
+
+    def _sketched(self, key: Key) -> Layer:
+        """With the curvature of its columns as it was measured in the exact model."""
+        layer, effect = self._layer(key), self._effects[key]
+        if (columns := effect.columns) is None:
+            return layer
+        if len(columns.rest) > MAX_COLUMNS:
+            return replace(layer, wide=columns.plus(effect.doubt * typical(columns.diagonal)))
+        return replace(layer, columns=damp(columns.dense()[None], effect.doubt, layer.density))
+
+    def _round(self, key: Key, layer: Layer, price: float) -> QuantisedWeights:
+        paths = 1 if self.is_large else _PATHS
+        values, steps, bias, bias_step = rounded(layer, price, self.limit, paths)
+        old = self.network.weights[key]
+        if (scales := self._scales(key)) is not None:
+            steps = torch.outer(steps, scales[:: old.block[1]])
+        whole = values.to("cpu", torch.int32).numpy().reshape(old.values.shape)
+        return QuantisedWeights(whole, as_array(steps), as_array(bias), bias_step)
+
+    def _overhead(self) -> int:
+        """The bytes of the file that are no layer's."""
+        zero, one = np.int32(0), np.ones(1, np.float32)
+        empty = {
+            key: QuantisedWeights(np.full(old.values.shape, zero), one, 0 * old.bias, 1.0)
+            for key, old in self.network.weights.items()
+        }
+        content, layer_bytes = self.network.with_weights(empty).shrunk().encode()
+        return len(content) - sum(layer_bytes)

@@ -1,0 +1,1 @@
+"""Comparing a network with its model, for every choice and for the verdict."""

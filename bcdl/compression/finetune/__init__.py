@@ -1,0 +1,1 @@
+"""Stages that train a quantised network: its integers, or only its steps and biases."""

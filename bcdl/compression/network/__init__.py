@@ -1,0 +1,1 @@
+"""What is compressed: a module with its weights, as a graph or as the user's own class."""

@@ -1,0 +1,1 @@
+"""Stages that remove weights or whole channels."""

@@ -1,0 +1,148 @@
+"""Rounds one layer, so as to minimise the divergence plus a price on each nat of the file.
+
+The divergence is ½ tr(R Δ C Δᵀ) for the error Δ. Rows are rounded in a few stages, and in each
+stage a column at a time. Whatever is not rounded yet moves to make up for the error so far, so a
+weight's error costs only its curvature c *given* the rest: a Schur complement of R times one of
+C. A step s then costs c s²/24 and saves log s nats, which is best at s² = 12·price/c.
+
+The file's length is about a Gaussian prior's -log p(w), which adds price/variance to C's diagonal
+and pulls the weights towards zero where the data leaves them free. So each weight is rounded from
+the mean of its Laplace posterior, given the weights before it, at a step that follows that
+posterior's deviation.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bcdl.capture.calls import as_array
+from bcdl.compression.quantize.curvature import TINY, Curvature, typical
+from bcdl.compression.quantize.feedback import round_columns, stages
+from bcdl.compression.quantize.layer import MAX_COLUMNS, Layer, cholesky
+from bcdl.graph.steps import snap
+
+_UNIFORM = 12  # a rounding error's variance is the step squared, over this
+# Rounded weights are more often zero than a Gaussian says. So the rate is taken as this share of
+# the Gaussian's, plus this many nats for each step away from zero.
+_PRIOR, _DEAD_ZONE = 0.6, 0.7
+_FAINTEST_COLUMN = 0.01  # of the typical column's variance
+_UNREACHED_STEP = 0.125  # of a row's root mean square: an error of 4%, at about 5 bits a weight
+_BIAS_PRICE = 0.25  # biases are few, and their curvature is measured roughly
+_BIAS_LEVELS = 4, 256, 1 << 22  # up to the largest bias: fewest, with no known effect, and most
+
+
+def rounded(
+    layer: Layer, price: float, limit: int, paths: int
+) -> tuple[Tensor, Tensor, Tensor, float]:
+    """Whole numbers within ±limit, each row's step, the bias and its step."""
+    if layer.columns is None:
+        values, steps = _by_diagonal(layer, price, limit)
+    else:
+        values, steps = _with_feedback(layer, layer.columns, price, limit, paths)
+    if layer.unreached is not None and layer.unreached.any():
+        wanted = _UNREACHED_STEP * layer.variances.sqrt() * (price > 0)
+        coarse = layer.unreached & ((steps > wanted) | (layer.rows.diagonal == 0))
+        if coarse.any():
+            steps[coarse] = _steps(layer.weight[coarse], wanted[coarse], limit)
+            values[coarse] = (
+                (layer.weight[coarse] / steps[coarse, None]).round().clamp(-limit, limit)
+            )
+    # The step of an empty row is free to be whatever is cheapest to store.
+    used = values.any(1)
+    steps = steps.where(used, steps[used].median() if used.any() else steps[0])
+    if not len(layer.bias):
+        return values, steps, layer.bias, 0.0
+    bias = layer.bias_for(values * steps[:, None])
+    coarsest, step, finest = (float(bias.abs().max()) / levels for levels in _BIAS_LEVELS)
+    if layer.bias_curvature:
+        step = (_UNIFORM * _BIAS_PRICE * price / layer.bias_curvature) ** 0.5
+    step = float(snap(min(max(step, finest), coarsest) or float(steps[0])))
+    return values, steps, (bias / step).round() * step, step
+
+
+def _by_diagonal(layer: Layer, price: float, limit: int) -> tuple[Tensor, Tensor]:
+    """To the nearest step, or in a very wide layer, with feedback within each strip of columns."""
+    curvature = (layer.rows.diagonal / layer.weight.shape[1]).clamp(min=TINY)
+    steps = _steps(layer.weight, (_UNIFORM * price / curvature).sqrt(), limit)
+    target = layer.weight / steps[:, None]
+    if layer.wide is None or layer.kept is not None:
+        return target.round_().clamp_(-limit, limit), steps
+    for strip in torch.arange(target.shape[1], device=target.device).split(MAX_COLUMNS // 4):
+        lower = cholesky(Curvature(*(part[strip] for part in layer.wide)).dense()[None])
+        part = target[None, :, strip]
+        target[:, strip] = round_columns(part, lower, torch.zeros_like(part), limit, 1)[0]
+    return target, steps
+
+
+class _Posterior(NamedTuple):
+    """Of the columns, for rows of about one strength: their curvature times their variance."""
+
+    strength: Tensor  # (groups, 1)
+    prior: Tensor  # what the rate adds to C's diagonal
+    lower: Tensor  # the Cholesky factor of the sum
+
+    @classmethod
+    def of(cls, columns: Tensor, prices: Tensor, strength: Tensor) -> "_Posterior":
+        prior, precision = prices / strength.clamp(min=TINY), columns.clone()
+        precision.diagonal(0, 1, 2).add_(prior.clamp_(max=1 / TINY))
+        return cls(strength, prior, cholesky(precision))
+
+    def suits(self, strength: Tensor) -> bool:
+        return bool(((strength / self.strength).log2().abs() < 1).all())
+
+    def mean(self, weight: Tensor) -> Tensor:
+        return weight - torch.cholesky_solve((weight * self.prior[:, None]).mT, self.lower).mT
+
+
+def _with_feedback(
+    layer: Layer, columns: Tensor, price: float, limit: int, paths: int
+) -> tuple[Tensor, Tensor]:
+    groups, width = columns.shape[:2]
+    # The last column is rounded first. The strongest then have the most others to make up for them.
+    diagonal, order = columns.diagonal(0, 1, 2).mean(0).sort()
+    columns = columns.index_select(1, order).index_select(2, order)
+    rows, variances = layer.rows, layer.variances
+    if layer.kept is not None:  # as `damp` does for the columns
+        rows = rows.scaled(layer.density).plus((1 - layer.density) * rows.diagonal)
+    # The coder takes a weight's variance as its row's times its column's, and so does the prior.
+    profile = (variances.reciprocal() @ layer.weight.square())[order]
+    prices = _PRIOR * price / (profile / typical(profile).clamp(min=TINY)).clamp(_FAINTEST_COLUMN)
+    row_prior = price / (variances * diagonal.median()).clamp(min=TINY)
+
+    values, steps = torch.empty_like(layer.weight), torch.empty_like(variances)
+    carried, posterior = values.new_zeros(rows.factor.shape[1], width), None
+    for stage, importance, gain in stages(rows, row_prior, variances, split=groups == 1):
+        strength = (importance * variances[stage]).view(groups, -1).mean(1, keepdim=True)
+        if posterior is None or not posterior.suits(strength):
+            posterior = _Posterior.of(columns, prices, strength)
+        weight = layer.weight[stage][:, order]
+        target = posterior.mean((weight - gain @ carried).view(groups, -1, width))
+        given_rest = posterior.lower.diagonal(0, 1, 2).square()
+        curvature = (importance.view(groups, -1, 1) * given_rest[:, None]).clamp_(min=TINY)
+        wanted = (_UNIFORM * price / curvature.mean(2).flatten()).sqrt()
+        step = steps[stage] = _steps(target.flatten(0, 1), wanted, limit)
+        units = step.view(groups, -1, 1)
+        dead = _DEAD_ZONE * price / curvature.mul_(units.square()).clamp_(min=TINY)
+        if layer.kept is not None:
+            pruned = ~layer.kept[stage][:, order].view_as(target)
+            target, dead = target.masked_fill(pruned, 0), dead.masked_fill(pruned, 1 / TINY)
+        found = round_columns(target / units, posterior.lower, dead, limit, paths).flatten(0, 1)
+        values[stage] = found[:, order.argsort()]
+        carried += rows.factor[stage].T @ (found * step[:, None] - weight)
+    return values, steps
+
+
+def _steps(weight: Tensor, wanted: Tensor, limit: int) -> Tensor:
+    """Storable steps. Where ±limit of the wanted one would not span its row, it is the wider step
+    of least squared error, which at few bits clips the largest weights."""
+    spanning = weight.abs().amax(1) / limit
+    if (spanning > wanted).any():
+        factors = 2 ** torch.arange(0.125, -3, -0.25, device=weight.device)
+        tried = (factors[:, None] * spanning).maximum(wanted).clamp(min=TINY)
+        misses = [
+            ((weight / step).round_().clamp_(-limit, limit) * step - weight).square().sum(1)
+            for step in tried[:, :, None]
+        ]
+        wanted = tried.gather(0, torch.stack(misses).argmin(0, keepdim=True))[0]
+    return torch.from_numpy(snap(as_array(wanted.clamp(TINY, 1 / TINY)))).to(weight.device)

@@ -1,0 +1,139 @@
+"""Rounds each layer to a step in proportion to its posterior standard deviation."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from bcdl.compression.job import Job
+from bcdl.compression.network.base import Key, Network
+from bcdl.compression.prune.posteriors import Posteriors
+from bcdl.compression.quantize.inputs import Reading, read_inputs
+from bcdl.data.examples import Source
+from bcdl.graph.limits import MAX_MAGNITUDE
+from bcdl.graph.steps import snap
+from bcdl.graph.weights import FloatWeights, QuantisedWeights, Weights
+
+_FACTORS = (2 ** np.arange(-6, 8, 0.125)).tolist()  # steps, in posterior standard deviations
+_BLIND_FACTOR = 0.25  # without data to choose on
+_SHARE = 0.2  # of the tolerance; coarser steps would save little
+# In units of a layer's root mean square weight:
+_ASSUMED_DEVIATION = 0.1  # where the method has no variance
+_LEAST_DEVIATION = 0.02  # multiplicative noise gives the smallest weights none
+_SNAPPING = 1.125  # a step may shrink by this factor on its way to the file's grid
+_WIDTH_SAMPLE = 65536  # weights on which the steps for a fixed width are tried
+_BLIND_BIAS_LEVELS = 4096  # without data, a bias's effect is unknown, so it is kept finely
+_MOST_BIAS_LEVELS = 2**38  # that the coder takes
+
+
+def round_to_nearest(job: Job, network: Network) -> Network:
+    """The paper's method."""
+    settings, budget = job.settings, job.budget
+    quantizer = Quantizer(job.posteriors, network.shrunk(), job.train)
+    if settings.bits is not None:
+        found = quantizer.by_width(job.limit)
+    elif settings.step is not None:
+        job.step, found = settings.step, quantizer.by_deviation(settings.step)
+    else:
+        finest = 0 if job.data or budget.limits.sizes else _FACTORS.index(_BLIND_FACTOR)
+        job.step, found = budget.spend(_FACTORS[finest:], quantizer.by_deviation, _SHARE)
+    found.require_alive(f"step={job.step}", "Lower the step, or train on more data")
+    return found
+
+
+class Quantizer:
+    """Quantises one network, at any coarseness."""
+
+    def __init__(self, posteriors: Posteriors, network: Network, data: Source | None) -> None:
+        self.network, self.data = network, data
+        self.rms, self.deviations = {}, {}
+        for key, weights in network.weights.items():
+            values = weights.values
+            rms = float(np.sqrt(np.mean(values[values != 0] ** 2))) if values.any() else 1.0
+            variances = posteriors.surviving_variances(network, key)
+            # The harmonic mean follows the weights that the data pins down most.
+            deviation = _ASSUMED_DEVIATION * rms
+            if variances is not None:
+                deviation = float(np.mean(1 / np.maximum(variances, 1e-30))) ** -0.5
+            self.rms[key], self.deviations[key] = rms, max(deviation, _LEAST_DEVIATION * rms)
+
+    @cached_property
+    def inputs(self) -> dict[Key, Reading]:
+        return {} if self.data is None else read_inputs(self.network, self.data)
+
+    def by_deviation(self, factor: float) -> Network:
+        return rounded(self.scaled(self.deviation_steps(factor)), self.inputs)
+
+    def deviation_steps(self, factor: float) -> dict[Key, float]:
+        return {key: factor * deviation for key, deviation in self.deviations.items()}
+
+    def by_width(self, limit: int) -> Network:
+        return rounded(self.scaled(self.width_steps(limit)), self.inputs, limit)
+
+    def width_steps(self, limit: int) -> dict[Key, float]:
+        """The steps of least squared error within ±limit. At few bits they clip."""
+        steps = {}
+        for key, weights in self.network.weights.items():
+            values = weights.values.ravel()
+            peak = np.abs(values).max() or 1
+            tried = snap(peak / limit * 2 ** np.arange(0.125, -4, -0.25))
+            stride = len(values) // _WIDTH_SAMPLE + 1
+            # A sample would miss the few largest weights, which clipping harms most.
+            largest_few = values[np.abs(values) > np.abs(values[::stride]).max()]
+            misses = [
+                stride * _squared_error(values[::stride], step, limit)
+                + _squared_error(largest_few, step, limit)
+                for step in tried
+            ]
+            steps[key] = float(tried[np.argmin(misses)])
+        return steps
+
+    def scaled(self, steps: Mapping[Key, float], network: Network | None = None) -> Network:
+        """The same function, with its values in units of these steps but not yet rounded. Another
+        `network` must have the shapes of its own."""
+        network = network or self.network
+        weights, heads = {}, network.heads
+        for key, old in network.weights.items():
+            peak = float(np.abs(old.values).max())
+            width = max(steps[key], _SNAPPING * peak / MAX_MAGNITUDE)
+            step = old.step * width
+            # One bias step serves all rows, and each of the model's outputs counts.
+            usual = float(step.min() if key in heads else np.median(step))
+            if key in self.inputs and step.ndim == 1:  # a weight on an input of the usual size
+                bias_step = usual * self.inputs[key].rms
+            else:
+                levels = max(_BLIND_BIAS_LEVELS, 8 * peak / width)
+                bias_step = float(np.abs(old.bias).max(initial=0)) / levels
+                bias_step = min(bias_step, usual) if key in heads else bias_step
+            weights[key] = FloatWeights(old.values / width, step, old.bias, bias_step or usual)
+        return network.with_weights(weights)
+
+
+def rounded(
+    network: Network, inputs: Mapping[Key, Reading] | None = None, limit: int = MAX_MAGNITUDE
+) -> Network:
+    """Integer weights on storable steps, without the units that rounding empties. With `inputs`,
+    each bias cancels the mean shift that rounding causes."""
+    weights = {}
+    for key, old in network.weights.items():
+        step = snap(old.step)
+        exact = old.values * old.spread(old.step / step)
+        values = np.clip(np.rint(exact), -limit, limit).astype(np.int32)
+        new = weights[key] = QuantisedWeights(values, step, old.bias, old.bias_step)
+        if inputs and key in inputs and len(old.bias):
+            shift = ((new.real - old.real) * inputs[key].mean).reshape(len(values), -1).sum(1)
+            weights[key] = replace(new, bias=old.bias - shift)
+    network = network.with_weights(weights).shrunk()
+    return network.with_weights({key: _round_bias(w) for key, w in network.weights.items()})
+
+
+def _squared_error(values: np.ndarray, step: float, limit: int) -> float:
+    return float(np.sum((np.clip(np.rint(values / step), -limit, limit) * step - values) ** 2))
+
+
+def _round_bias(weights: Weights) -> Weights:
+    finest = float(np.abs(weights.bias).max(initial=0)) / _MOST_BIAS_LEVELS
+    step = snap(max(weights.bias_step, finest))
+    bias = np.rint(weights.bias / step).astype(np.float32) * step
+    return replace(weights, bias=bias, bias_step=float(step))
