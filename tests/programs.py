@@ -7,7 +7,7 @@ import numpy as np
 
 from bcdl.graph import ops
 from bcdl.graph.program import PIXEL_SCALE, PIXEL_SHIFT, Node, Program, Signature
-from bcdl.graph.weights import QuantisedWeights
+from bcdl.graph.weights import Weights
 from bcdl.tasks.task import Task
 
 CONSTANTS = {"clip": (-0.5, 1.25), "leaky_relu": (0.125,), "elu": (0.75,)}
@@ -41,7 +41,7 @@ class Builder:
         norm = max(1, np.linalg.norm(values.reshape(shape[0], -1), axis=1).mean())
         exponents = self.rng.integers(0, 2, shape[0] if row_steps else 1) - int(np.log2(norm))
         bias = (self.rng.integers(-9, 10, shape[0]) / 16).astype(np.float32)
-        return QuantisedWeights(values, np.exp2(exponents).astype(np.float32), bias, 1 / 16)
+        return Weights(values, np.exp2(exponents).astype(np.float32), bias, 1 / 16)
 
     def dense(self, x, outputs, **options):
         return self.add(ops.Dense(self.weights((outputs, *self.shape(x)), **options)), x)

@@ -12,7 +12,7 @@ from bcdl.codec.state import DTYPES, Entry, Rounded, State
 from bcdl.codec.tensors import check
 from bcdl.errors import BcdlError, require
 from bcdl.graph.limits import MAX_WEIGHTS
-from bcdl.graph.weights import FloatWeights
+from bcdl.graph.weights import Weights
 from bcdl.methods.base import NoisyLayer
 
 _SIGNIFICANT_BITS = 11  # of a parameter that is no matrix: as many as float16 has
@@ -134,7 +134,7 @@ def _filled(layer: Rounded, tensors: Mapping[str, Tensor]) -> Rounded:
     weight = tensors[layer.weight.names[0]]
     bias = tensors[layer.bias.names[0]] if layer.bias else torch.zeros(0)
     weight = weight.transpose(0, 1) if layer.transposed else weight
-    return layer._replace(weights=FloatWeights.of(_array(weight), _array(bias)))
+    return layer._replace(weights=Weights.of(_array(weight), _array(bias)))
 
 
 def _array(tensor: Tensor) -> np.ndarray:

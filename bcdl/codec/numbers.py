@@ -15,7 +15,7 @@ from bcdl.errors import require
 from bcdl.graph.limits import MAX_MAGNITUDE, within
 from bcdl.graph.program import Program
 from bcdl.graph.steps import MAX_CODE, code_of, step_of
-from bcdl.graph.weights import Array, QuantisedWeights, Weights
+from bcdl.graph.weights import Array, Weights
 
 MAX_MODELLED_WEIGHTS = 1 << 19
 # The context model codes about 300,000 decisions a second. Past this many, layers go in bulk.
@@ -50,12 +50,10 @@ def _is_smooth(values: Array) -> bool:
     return bulk.estimate(values) < _SMOOTH * bulk.estimate(values.reshape(len(values), -1))
 
 
-def blank(shape: tuple[int, ...], biases: int) -> QuantisedWeights:
+def blank(shape: tuple[int, ...], biases: int) -> Weights:
     """What a reader knows of a layer before its numbers. It takes no memory."""
     zero = np.zeros(1, np.float32)
-    return QuantisedWeights(
-        np.broadcast_to(np.int32(0), shape), zero, np.broadcast_to(zero, biases)
-    )
+    return Weights(np.broadcast_to(np.int32(0), shape), zero, np.broadcast_to(zero, biases))
 
 
 class Numbers:
@@ -106,7 +104,7 @@ class Numbers:
                 values = code_matrix(coder, key, values.reshape(len(values), -1), tiles.grid)
             else:
                 values = self._bulk(values)
-            coded[key] = QuantisedWeights(tiles.spread(values, weights.values.shape), *scales)
+            coded[key] = Weights(tiles.spread(values, weights.values.shape), *scales)
             self.layer_bytes.append(self.spent - start)
         return coded
 

@@ -16,7 +16,7 @@ from bcdl.graph.limits import within
 from bcdl.graph.ops import Mask, Pair, Shape, canonical
 from bcdl.graph.ops.base import Fields, Option
 from bcdl.graph.program import Layout, Node, Program, Signature
-from bcdl.graph.weights import Array, QuantisedWeights, Weights
+from bcdl.graph.weights import Array, Weights
 
 
 class _FloatAffine(ops.Affine):
@@ -135,6 +135,4 @@ class _Table:
     def weights(self, *shape: int) -> Weights:
         within("weights", prod(shape), limits.MAX_WEIGHTS)
         zero = np.zeros(1, np.float32)
-        return QuantisedWeights(
-            np.broadcast_to(np.int32(0), shape), zero, np.broadcast_to(zero, shape[:1])
-        )
+        return Weights(np.broadcast_to(np.int32(0), shape), zero, np.broadcast_to(zero, shape[:1]))

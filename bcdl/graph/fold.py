@@ -8,7 +8,7 @@ import numpy as np
 
 from bcdl.graph.ops import Affine, Conv, Layer, Op, Pad, Port, Reshape
 from bcdl.graph.program import Node, Program
-from bcdl.graph.weights import FloatWeights, along_channels
+from bcdl.graph.weights import Weights, along_channels
 
 # A shift that is folded into a reader multiplies the rounding error of its weights. Within this
 # many of the input's standard deviations, it does no more harm than the input itself.
@@ -55,7 +55,7 @@ def _into_writer(nodes: list[Node], index: int, affine: Affine) -> Change:
     old, scale = layer.weights, affine.scale
     values = old.values * along_channels(np.sign(scale), old.values.ndim)
     step = old.step * np.where(scale == 0, 1, np.abs(scale))
-    weights = FloatWeights(values, step, old.bias * scale + affine.shift)
+    weights = Weights(values, step, old.bias * scale + affine.shift)
     return source - 1, replace(layer, weights=weights)
 
 
@@ -79,7 +79,7 @@ def _into_reader(nodes: list[Node], index: int, affine: Affine, spread: float) -
         return None
     old = op.weights
     bias = old.bias + shift * old.real.reshape(len(old.bias), -1).sum(1)
-    return index, replace(op, weights=FloatWeights(old.values, old.step * scale, bias))
+    return index, replace(op, weights=Weights(old.values, old.step * scale, bias))
 
 
 def _into_conv(nodes: list[Node], index: int, pad: Pad) -> Change:

@@ -25,6 +25,10 @@ class Weights:
 
     So its shape is (1,) for one step in all, (rows,) for one in each row, (1, columns) for one in
     each column, and (rows, columns / 32) for blocks of 32.
+
+    A file holds int32 values within ±32767, steps from `graph.steps`, and a bias of multiples of
+    `bias_step`. Before rounding the values are floats, and `step` starts as the gain that was
+    folded in from a normalisation.
     """
 
     values: Array
@@ -37,6 +41,10 @@ class Weights:
         down, across = (*self.step.shape, 1)[:2]
         fits = down in (1, rows) and across and not columns % across
         require(fits, f"steps of shape {self.step.shape} do not divide {rows} x {columns} weights")
+
+    @classmethod
+    def of(cls, weight: Array, bias: Array) -> "Weights":
+        return cls(weight, np.ones(1, weight.dtype), bias)
 
     @property
     def block(self) -> tuple[int, int]:
@@ -55,28 +63,10 @@ class Weights:
         return np.multiply(self.values, self.spread(self.step), dtype=self.step.dtype)
 
     @property
+    def is_quantised(self) -> bool:
+        return self.values.dtype.kind == "i"
+
+    @property
     def bits(self) -> int:
         """The fixed width that holds every value, sign included."""
-        raise NotImplementedError
-
-
-class FloatWeights(Weights):
-    """Not rounded. `step` starts as the gain that was folded in from a normalisation, and is
-    widened to the rounding step; `bias_step` is 0 until then."""
-
-    @classmethod
-    def of(cls, weight: Array, bias: Array) -> "FloatWeights":
-        return cls(weight, np.ones(1, weight.dtype), bias)
-
-    @property
-    def bits(self) -> int:
-        return 32
-
-
-class QuantisedWeights(Weights):
-    """What a file holds: int32 `values` within ±32767, steps from `graph.steps`, and a `bias` of
-    multiples of `bias_step`."""
-
-    @property
-    def bits(self) -> int:
-        return int(np.abs(self.values).max()).bit_length() + 1
+        return int(np.abs(self.values).max()).bit_length() + 1 if self.is_quantised else 32

@@ -12,7 +12,7 @@ from bcdl.capture.calls import tensors_in
 from bcdl.graph.ops import Mask
 from bcdl.graph.program import Program
 from bcdl.graph.shrink import needed_units
-from bcdl.graph.weights import FloatWeights
+from bcdl.graph.weights import Weights
 from bcdl.methods.base import NoisyLayer
 from bcdl.methods.convert import noisy_layers
 
@@ -31,7 +31,7 @@ def live_units(program: Program, model: nn.Module) -> Units:
             alive = weights.cpu().numpy().reshape(alive.shape)
             if posterior.bias_score is not None:
                 silent[index] = ~np.asarray(alive.reshape(len(alive), -1).any(1))
-        kept[index] = FloatWeights.of(alive.astype(np.float32), old.bias)
+        kept[index] = Weights.of(alive.astype(np.float32), old.bias)
     units: dict[str, tuple[Mask, Mask]] = {}
     for index, (made, read) in needed_units(program.with_weights(kept), silent).items():
         if names.get(index) in noisy:

@@ -11,14 +11,14 @@ from bcdl.capture.lower import lower
 from bcdl.capture.state import state_of
 from bcdl.codec import file
 from bcdl.graph.steps import code_of, step_of
-from bcdl.graph.weights import QuantisedWeights
+from bcdl.graph.weights import Weights
 
 
 def stored(model):
     """A file of 16-bit weights, without the search and the checks of `compress`."""
     state, step = state_of(model), step_of(code_of(torch.tensor([2.0**-12]).numpy()))
     weights = {
-        name: QuantisedWeights(
+        name: Weights(
             (layer.weights.real / step).round().astype("int32"), step, layer.weights.bias, step[0]
         )
         for name, layer in state.layers.items()

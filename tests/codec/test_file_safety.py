@@ -16,7 +16,7 @@ from bcdl.codec.coder import Encoder
 from bcdl.graph import limits, ops
 from bcdl.graph.interpreter import predict
 from bcdl.graph.program import Node, Program, Signature
-from bcdl.graph.weights import QuantisedWeights
+from bcdl.graph.weights import Weights
 
 fuzz = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "scripts/fuzz.py")))
 
@@ -91,9 +91,7 @@ def chain(shape, *steps, **signature):
 def zeros(*shape):
     """Weights that take no memory."""
     one = np.ones(1, np.float32)
-    return QuantisedWeights(
-        np.broadcast_to(np.int32(0), shape), one, np.zeros(shape[0], np.float32), 1
-    )
+    return Weights(np.broadcast_to(np.int32(0), shape), one, np.zeros(shape[0], np.float32), 1)
 
 
 def forged(write):

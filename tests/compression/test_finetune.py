@@ -15,7 +15,7 @@ from bcdl.compression.finetune.polish import _Layer
 from bcdl.compression.settings import Tuning
 from bcdl.data.given import spooled
 from bcdl.graph.steps import snap
-from bcdl.graph.weights import FloatWeights
+from bcdl.graph.weights import Weights
 
 SHORT = Tuning(epochs=3, batch_size=32)
 READ = 12  # of the table's 20 rows
@@ -96,7 +96,7 @@ def test_rows_that_are_never_read_are_kept(lr):
 
 def test_a_fixed_layer_computes_with_the_steps_that_are_stored():
     values = np.random.default_rng(0).integers(-3, 4, (50, 7)).astype(np.float32)
-    layer = _Layer(FloatWeights(values, np.full(50, 0.25, np.float32), np.zeros(0), 1.0))
+    layer = _Layer(Weights(values, np.full(50, 0.25, np.float32), np.zeros(0), 1.0))
     layer.gain.data.normal_()
     stored = values * snap(layer.weights().step)[:, None]
     np.testing.assert_array_equal(layer()[0].detach(), stored)

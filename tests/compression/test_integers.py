@@ -11,7 +11,7 @@ from bcdl.compression.finetune import integers as soft
 from bcdl.compression.finetune.tiles import tiled
 from bcdl.compression.network.graph import GraphNetwork
 from bcdl.graph.limits import MAX_MAGNITUDE
-from bcdl.graph.weights import FloatWeights
+from bcdl.graph.weights import Weights
 
 STEP, PRICE, CPU = 0.25, 0.1, torch.device("cpu")
 
@@ -22,7 +22,7 @@ def network():
         lower(nn.Sequential(nn.Flatten(), nn.Linear(64, 5)), torch.zeros(1, 1, 8, 8))
     )
     values, bias = np.split(np.random.default_rng(0).normal(0, 2, (5, 65)), [64], 1)
-    weights = FloatWeights(np.float32(values), np.float32([STEP]), np.float32(bias[:, 0]), STEP)
+    weights = Weights(np.float32(values), np.float32([STEP]), np.float32(bias[:, 0]), STEP)
     return graph.with_weights(dict.fromkeys(graph.weights, weights))
 
 

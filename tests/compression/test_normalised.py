@@ -17,7 +17,7 @@ from bcdl.compression.finetune.norms import Norms, with_row_steps
 from bcdl.compression.network.graph import GraphNetwork
 from bcdl.data.examples import Examples
 from bcdl.graph.limits import MAX_MAGNITUDE
-from bcdl.graph.weights import FloatWeights
+from bcdl.graph.weights import Weights
 from bcdl.nets.separable import separable
 from bcdl.training import checkpoint as checkpoints
 
@@ -37,7 +37,7 @@ def network():
     for key, old in graph.weights.items():
         values, bias = (np.float32(random.integers(-3, 4, t.shape)) for t in (old.values, old.bias))
         values[0] *= values.ndim < 4
-        weights[key] = FloatWeights(values, np.float32([1 / 16]), bias / 4, 1 / 4)
+        weights[key] = Weights(values, np.float32([1 / 16]), bias / 4, 1 / 4)
     return with_row_steps(graph.with_weights(weights))
 
 

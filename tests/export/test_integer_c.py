@@ -17,7 +17,7 @@ from bcdl.export.integer import Firmware
 from bcdl.graph import ops
 from bcdl.graph.interpreter import predict
 from bcdl.graph.program import Signature, Usual
-from bcdl.graph.weights import QuantisedWeights
+from bcdl.graph.weights import Weights
 from bcdl.tasks.task import Task
 
 SANITISED = ("-O1", "-fsanitize=undefined,address", "-fno-sanitize-recover=all")
@@ -70,7 +70,7 @@ def test_c_gives_the_bits_of_its_twin(tmp_path_factory, net, seed):
 def test_the_largest_weights_on_the_largest_inputs_do_not_overflow(tmp_path):
     b = Builder(Signature((3000,)))
     values = np.int32([[32767], [-32767]]).repeat(3000, 1)
-    b.add(ops.Dense(QuantisedWeights(values, np.float32([2**-20]), np.zeros(2, "f"), 1.0)), 0)
+    b.add(ops.Dense(Weights(values, np.float32([2**-20]), np.zeros(2, "f"), 1.0)), 0)
     firmware = Firmware(measured(b.program()))
     twin, inputs = firmware.twin, np.full((1, 3000), -32768, np.int16)
     exact = predict(twin.program, (inputs - twin.offsets) / twin.gains)[0]

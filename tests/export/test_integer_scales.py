@@ -14,7 +14,7 @@ from bcdl.graph import ops
 from bcdl.graph.interpreter import predict
 from bcdl.graph.program import Signature
 from bcdl.graph.ranges import with_ranges
-from bcdl.graph.weights import QuantisedWeights, along_channels
+from bcdl.graph.weights import Weights, along_channels
 from bcdl.tasks.task import Task
 
 SAME = {"padding": ((1, 1), (1, 1))}
@@ -39,7 +39,7 @@ def in_units(b, shape, means, spreads, largest=30):
     step = np.exp2(-np.rint(np.log2(largest * columns.max() * values[0].size ** 0.5)))
     bias = -step * (values * along_channels(np.float64(means), len(shape) - 1))
     bias = np.rint(64 * bias.reshape(shape[0], -1).sum(1)) / 64
-    return QuantisedWeights(values.astype(np.int32), np.float32([step]), np.float32(bias), 1 / 64)
+    return Weights(values.astype(np.int32), np.float32([step]), np.float32(bias), 1 / 64)
 
 
 def many_levels_below_zero():

@@ -22,7 +22,7 @@ from bcdl.capture.lower import lower
 from bcdl.capture.module import ProgramModule
 from bcdl.graph import interpreter, limits
 from bcdl.graph.shrink import is_constant, shrink, unused_inputs
-from bcdl.graph.weights import FloatWeights
+from bcdl.graph.weights import Weights
 from bcdl.methods.convert import convert, freeze, noisy_layers
 from bcdl.training.narrow import live_units
 
@@ -51,7 +51,7 @@ def with_zeros(program, seed, share):
         for shape in ((rows, 1), (1, columns), (rows, columns)):
             values *= rng.random((*shape, *[1] * len(kernel))) >= share
         bias = old.bias * (rng.random(rows) < 0.5)
-        weights[index] = FloatWeights(values, old.step.astype(float), bias.astype(float))
+        weights[index] = Weights(values, old.step.astype(float), bias.astype(float))
     return program.with_weights(weights)
 
 

@@ -13,7 +13,7 @@ from bcdl.capture.traced import Traced
 from bcdl.errors import require
 from bcdl.graph import ops
 from bcdl.graph.ops import Pair
-from bcdl.graph.weights import FloatWeights, along_channels
+from bcdl.graph.weights import Weights, along_channels
 
 
 def _pair(values: Any, height: int, axes: int | None = None) -> Pair:
@@ -21,11 +21,11 @@ def _pair(values: Any, height: int, axes: int | None = None) -> Pair:
     return (height if (axes or len(values)) == 1 else values[0], values[-1])
 
 
-def _weights(call: Call, *kernel: int) -> tuple[FloatWeights, ops.Origin]:
+def _weights(call: Call, *kernel: int) -> tuple[Weights, ops.Origin]:
     values = as_array(call["weight"])
     rows, columns = values.shape[:2]
     bias = np.zeros(rows, values.dtype) if call["bias"] is None else as_array(call["bias"])
-    weights = FloatWeights.of(values.reshape(rows, columns, *kernel), bias)
+    weights = Weights.of(values.reshape(rows, columns, *kernel), bias)
     return weights, ops.Origin(call.origin, np.arange(rows), np.arange(columns))
 
 

@@ -24,7 +24,7 @@ from bcdl.compression.quantize.laplace import rounded
 from bcdl.compression.quantize.layer import MAX_COLUMNS, Layer, damp
 from bcdl.compression.search import search
 from bcdl.graph.limits import MAX_MAGNITUDE
-from bcdl.graph.weights import QuantisedWeights
+from bcdl.graph.weights import Weights
 from bcdl.progress import progress
 
 _SHARE = 0.4  # of the tolerance
@@ -37,7 +37,7 @@ _LARGE = 2_000_000  # weights; a pass then takes long, so searches settle for le
 _PATHS = 8  # of the beam search, which saves 3% of a small file and doubles the time
 
 # Gets a layer's key and a way to round that layer at any price, and says what is kept.
-Chooser = Callable[[Key, Callable[[float], QuantisedWeights]], QuantisedWeights]
+Chooser = Callable[[Key, Callable[[float], Weights]], Weights]
 
 
 def calibrate(job: Job, network: Network) -> Network:
@@ -163,20 +163,20 @@ class Calibration:
             return replace(layer, wide=columns.plus(effect.doubt * typical(columns.diagonal)))
         return replace(layer, columns=damp(columns.dense()[None], effect.doubt, layer.density))
 
-    def _round(self, key: Key, layer: Layer, price: float) -> QuantisedWeights:
+    def _round(self, key: Key, layer: Layer, price: float) -> Weights:
         paths = 1 if self.is_large else _PATHS
         values, steps, bias, bias_step = rounded(layer, price, self.limit, paths)
         old = self.network.weights[key]
         if (scales := self._scales(key)) is not None:
             steps = torch.outer(steps, scales[:: old.block[1]])
         whole = values.to("cpu", torch.int32).numpy().reshape(old.values.shape)
-        return QuantisedWeights(whole, as_array(steps), as_array(bias), bias_step)
+        return Weights(whole, as_array(steps), as_array(bias), bias_step)
 
     def _overhead(self) -> int:
         """The bytes of the file that are no layer's."""
         zero, one = np.int32(0), np.ones(1, np.float32)
         empty = {
-            key: QuantisedWeights(np.full(old.values.shape, zero), one, 0 * old.bias, 1.0)
+            key: Weights(np.full(old.values.shape, zero), one, 0 * old.bias, 1.0)
             for key, old in self.network.weights.items()
         }
         content, layer_bytes = self.network.with_weights(empty).shrunk().encode()

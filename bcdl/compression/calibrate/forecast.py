@@ -14,7 +14,7 @@ from bcdl.compression.network.base import Key
 from bcdl.compression.quantize.curvature import typical
 from bcdl.compression.quantize.layer import Layer
 from bcdl.graph.steps import code_of
-from bcdl.graph.weights import Array, QuantisedWeights
+from bcdl.graph.weights import Array, Weights
 
 _LOG_PRICES = np.arange(-50.0, 5.0, 0.5)
 _QUANTILES = 64
@@ -65,7 +65,7 @@ def _quantiles(descending: Tensor) -> Array:
     return as_array(descending)[places.long().numpy()].astype(np.float64)
 
 
-def estimate(weights: QuantisedWeights) -> float:
+def estimate(weights: Weights) -> float:
     """About the bytes that they take in the file."""
     multiples = np.rint(weights.bias / (weights.bias_step or 1)).clip(-32767, 32767)
     vectors = (
@@ -85,7 +85,7 @@ class Steering:
         self.spent = self._log_prices = 0.0
         self._taken = self._foreseen = _PRIOR_SHARE * abs(budget) + 1
 
-    def __call__(self, key: Key, at: Callable[[float], QuantisedWeights]) -> QuantisedWeights:
+    def __call__(self, key: Key, at: Callable[[float], Weights]) -> Weights:
         own = self.pending.pop(key)
         scale = self._taken / self._foreseen
         others, mended = scale * sum(self.pending.values()), scale * own

@@ -17,7 +17,7 @@ from bcdl.codec.grids import Tiles
 from bcdl.compression.network.base import Key, Network
 from bcdl.graph.limits import MAX_MAGNITUDE
 from bcdl.graph.steps import snap
-from bcdl.graph.weights import Array, FloatWeights, Weights
+from bcdl.graph.weights import Array, Weights
 
 _KNEE = 0.3  # the rate of a weight is log(1 + |q| / _KNEE)
 _SLAB = 0.5  # of that rate, for a nat of the Gaussian prior of a layer's nonzeros
@@ -132,7 +132,7 @@ class TrainableIntegers(nn.Module):
                 width = exp(min(1, rules.pace * updates) * newton)
             q, bias = qs[key]
             values = as_array((q / width).clamp(-rules.limit, rules.limit))
-            found[key] = FloatWeights(
+            found[key] = Weights(
                 layer.tiles.spread(values, layer.shape),
                 layer.step * width,
                 as_array(bias * layer.bias_step),

@@ -24,7 +24,7 @@ from bcdl.compression.job import Job
 from bcdl.compression.network.base import Key, Network, Runner
 from bcdl.compression.settings import Tuning
 from bcdl.errors import require
-from bcdl.graph.weights import FloatWeights, Weights
+from bcdl.graph.weights import Weights
 from bcdl.methods.dropout import keep_mask
 from bcdl.methods.products import widened
 from bcdl.training import checkpoint as checkpoints
@@ -120,7 +120,7 @@ class FineTuning(Objective):
         self.run = dict(self.runs.get(self.first_price, self.run))
         self.network = self.network.with_weights(
             {
-                key: FloatWeights(values.numpy(), step.numpy(), bias.numpy(), bias_step)
+                key: Weights(values.numpy(), step.numpy(), bias.numpy(), bias_step)
                 for key, (values, step, bias, bias_step) in self.run.pop("weights", {}).items()
             }
         )
@@ -222,6 +222,6 @@ def _in_whole(whole: Network, small: Network) -> Network:
             values, bias, step = np.zeros_like(old.values), np.zeros_like(old.bias), old.step.copy()
             values[np.ix_(rows, columns)], bias[rows] = new.values, new.bias
             step[rows if len(step) > 1 else 0] = new.step if len(step) > 1 else new.step[0]
-            new = FloatWeights(values, step, bias, new.bias_step)
+            new = Weights(values, step, bias, new.bias_step)
         weights[keys[name]] = new
     return whole.with_weights(weights)

@@ -18,7 +18,7 @@ from bcdl.compression.job import Job
 from bcdl.compression.network.base import Network, Runner
 from bcdl.compression.quantize.nearest import rounded
 from bcdl.graph.steps import snap
-from bcdl.graph.weights import FloatWeights, Weights, along_channels
+from bcdl.graph.weights import Weights, along_channels
 
 # Adam's rates, in steps. The first is how far a row's typical weight moves with its gain.
 _GAIN_RATE, _BIAS_RATE = 0.003, 0.1
@@ -29,7 +29,7 @@ _COARSER_BIASES = 1, 1.15, 1.5, 2  # factors on their step, which win back a few
 def polish(job: Job, network: Network) -> Network:
     """Within the limits, or without any, no larger than it was."""
     floats = {
-        key: FloatWeights(w.values.astype(np.float32), w.step, w.bias, w.bias_step or 1.0)
+        key: Weights(w.values.astype(np.float32), w.step, w.bias, w.bias_step or 1.0)
         for key, w in network.weights.items()
     }
     run = Polishing(Setup.of(job), network.with_weights(floats), outline_of(network))
@@ -91,4 +91,4 @@ class _Layer(nn.Module):
         """The steps are exact, so that the next round goes on from between two storable ones."""
         old, gain = self.old, as_array((self.gain / self.size).exp())
         step = old.step * along_channels(gain, old.step.ndim)
-        return FloatWeights(old.values, step, as_array(self.bias * old.bias_step), old.bias_step)
+        return Weights(old.values, step, as_array(self.bias * old.bias_step), old.bias_step)

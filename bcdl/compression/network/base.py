@@ -14,7 +14,7 @@ from bcdl.codec.grids import Grid
 from bcdl.data.examples import Source
 from bcdl.errors import BcdlError
 from bcdl.graph.ops import Origin
-from bcdl.graph.weights import Array, QuantisedWeights, Weights
+from bcdl.graph.weights import Array, Weights
 from bcdl.tasks.task import Task
 from bcdl.torch_internals import set_tensor
 
@@ -106,7 +106,7 @@ class Network(ABC):
 
     @property
     def is_quantised(self) -> bool:
-        return all(isinstance(weights, QuantisedWeights) for weights in self.weights.values())
+        return all(weights.is_quantised for weights in self.weights.values())
 
     @property
     def lookups(self) -> set[Key]:

@@ -13,7 +13,7 @@ from bcdl.compression.quantize.inputs import Reading, read_inputs
 from bcdl.data.examples import Source
 from bcdl.graph.limits import MAX_MAGNITUDE
 from bcdl.graph.steps import snap
-from bcdl.graph.weights import FloatWeights, QuantisedWeights, Weights
+from bcdl.graph.weights import Weights
 
 _FACTORS = (2 ** np.arange(-6, 8, 0.125)).tolist()  # steps, in posterior standard deviations
 _BLIND_FACTOR = 0.25  # without data to choose on
@@ -106,7 +106,7 @@ class Quantizer:
                 levels = max(_BLIND_BIAS_LEVELS, 8 * peak / width)
                 bias_step = float(np.abs(old.bias).max(initial=0)) / levels
                 bias_step = min(bias_step, usual) if key in heads else bias_step
-            weights[key] = FloatWeights(old.values / width, step, old.bias, bias_step or usual)
+            weights[key] = Weights(old.values / width, step, old.bias, bias_step or usual)
         return network.with_weights(weights)
 
 
@@ -120,7 +120,7 @@ def rounded(
         step = snap(old.step)
         exact = old.values * old.spread(old.step / step)
         values = np.clip(np.rint(exact), -limit, limit).astype(np.int32)
-        new = weights[key] = QuantisedWeights(values, step, old.bias, old.bias_step)
+        new = weights[key] = Weights(values, step, old.bias, old.bias_step)
         if inputs and key in inputs and len(old.bias):
             shift = ((new.real - old.real) * inputs[key].mean).reshape(len(values), -1).sum(1)
             weights[key] = replace(new, bias=old.bias - shift)
