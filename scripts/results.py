@@ -128,13 +128,14 @@ def table_row(root: Path, row: Row, jobs: list[Path]) -> str:
     parts += [root / "trained" / TEACHER / "0"] if row.taught else []
     file = read(median, "compress")
     stages = {stage["name"]: stage for stage in file["stages"]}
+    untuned = stages.get("coded") or stages["calibrated"]
     files = [read(job, "compress") for job in sorted(jobs)]
     cells = [
         f"{median.parent.name}, seed {median.name}",
         f"{stages['dense']['test_error']:.2f}",
         "-".join(map(str, stages["shrunk"]["units"])),
         f"{file['estimated_rates']['pruning']:.0f} at {stages['shrunk']['test_error']:.2f}",
-        f"{stages['coded']['bytes']:,} at {stages['coded']['test_error']:.2f}",
+        f"{untuned['bytes']:,} at {untuned['test_error']:.2f}",
         "; ".join(f"{each['bytes']:,} at {each['test_error']:.2f}" for each in files),
         "-".join(str(layer["units"]) for layer in file["layers"]),
         f"{file['macs']:,} of {file['dense_macs']:,}",
@@ -180,7 +181,7 @@ def main() -> None:
     with ThreadPoolExecutor(options.jobs) as pool:
         list(pool.map(lambda name: run(options.folder, name, chosen[name], options.device), chosen))
     print(
-        "| Median job | Trained, % | Units | Pruning rate at % | Plain file, B at % "
+        "| Median job | Trained, % | Units | Pruning rate at % | Untuned file, B at % "
         "| Final file of each seed, B at % | Its units | Multiply-adds | Minutes |\n"
         + "|---" * 9
         + "|"
