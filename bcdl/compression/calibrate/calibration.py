@@ -53,7 +53,7 @@ def calibrate(job: Job, network: Network) -> Network:
     )
     if unreached := [network.origin(key).name for key in calibration.unreached]:
         job.notes.append(
-            f"No input reached {', '.join(unreached)}. They are kept at 5 bits a weight, unchecked."
+            f"No input reached {', '.join(unreached)}. Such layers keep 5 bits a weight, unchecked."
         )
     if settings.max_bytes and len(settings.limits) == 1:
         return calibration.within_bytes(settings.max_bytes)
@@ -85,7 +85,7 @@ class Calibration:
         self._batches = regrouped(list(batches), self._exact)
         probes = Probes(self._exact, self._batches, criterion)
         self._effects = measure(self._exact, network.lookups, self._batches, probes, seed)
-        self.unreached = [key for key, x in self._effects.items() if not x.rows.diagonal.any()]
+        self.unreached = [key for key, x in self._effects.items() if not x.reached]
         self._forecast = Forecast(limit)
         for key, effect in self._effects.items():
             self._forecast.add(key, self._layer(key), effect)
@@ -148,7 +148,7 @@ class Calibration:
         kept = weight != 0
         lacks_rows = key not in self.network.lookups and not kept.any(1).all()
         pruned = lacks_rows or int(kept.sum()) <= (1 - _PRUNED) * kept.numel()
-        layer = Layer(weight, bias, effect.rows, effect.bias, unreached=effect.unreached)
+        layer = Layer(weight, bias, effect.rows, effect.bias, coarsest=effect.coarsest)
         return replace(layer, kept=kept) if pruned else layer
 
     def _scales(self, key: Key) -> torch.Tensor | None:

@@ -38,6 +38,9 @@ _UNSEEN = 0.05  # of a rare token's curvature is the least that an unseen token 
 # Other texts favour other words. So each row of a head that scores a vocabulary also gets a
 # multiple of the mean curvature of the rarer ones, which are this share of all.
 _OTHER_TOPICS, _RARER = 2, 0.9
+# Steps, as shares of a row's root mean square, where the gradients tell too little: for what other
+# inputs may need far more than these did, and for a layer that only decides, as a router does.
+_UNREACHED_STEP, _DECIDING_STEP = 1 / 8, 1 / 64  # about 5 and 8 bits a weight
 _SMALL_TABLE = 0.05  # of all weights
 _RIDGE = 1.0  # times columns / positions is the share of C's typical diagonal that is added to it
 _SKETCH_RIDGE = 0.05  # that share, where C is known only from its sketch
@@ -54,7 +57,8 @@ class Effect:
     emphasis: dict[int, Tensor]
     doubt: float  # the ridge that C needs, as a share of its typical diagonal
     bias: float  # the mean curvature along one bias
-    unreached: Tensor  # the rows that other inputs may need far more than these did
+    coarsest: Tensor  # each row's step at any price, as a share of its root mean square
+    reached: bool
 
 
 def sample(shares: Tensor, least: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
@@ -88,6 +92,7 @@ class _Tally:
         self.total, self.tempered = torch.zeros(2, device=device)  # R's trace, and the sketch's
         self.strengths: dict[int, Tensor] = {}
         self.calls, self.refittable, self.groups = 0, not is_table, 1
+        self.called = False
 
     def add(self, batch: int, use: Use, gradient: Tensor) -> None:
         gradient = use.by_position(gradient)
@@ -127,7 +132,10 @@ class _Tally:
         rows = rows.plus(self.unseen + self._tokens()).scaled(1 / probed)
         rows = rows.plus(_UNSHARED * rows.factor.square().sum(1) + _IDLE * typical(rows.diagonal))
         trace, bias = float(self.columns.diagonal.sum()), float(self.bias) / probed
-        effect = Effect(rows, None, {}, 0, bias, self._unreached(weights) | (rows.diagonal == 0))
+        coarsest = torch.where(self._unreached(weights), _UNREACHED_STEP, torch.inf)
+        if not (moves := bool(rows.diagonal.any())):
+            coarsest[:] = _DECIDING_STEP if self.called else _UNREACHED_STEP
+        effect = Effect(rows, None, {}, 0, bias, coarsest, reached=moves or self.called)
         if not trace or self.unseen.any():
             return effect
         effect = replace(effect, columns=self.columns.curvature().scaled(1 / trace))
@@ -171,6 +179,8 @@ class _Taps(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         use = self.recognise(function, args, kwargs)
+        if use:
+            self.tallies[use.key].called = True
         if use is None or not torch.is_grad_enabled():
             return function(*args, **kwargs)
         weight = use.arguments["weight"]

@@ -41,7 +41,7 @@ class Forecast:
         count, width = layer.weight.numel(), layer.weight.shape[1]
         count = count if layer.kept is None else int(layer.kept.sum())
         sides = _ROW_BYTES * (len(layer.weight) + len(layer.bias))
-        least = _UNREACHED_BYTES * width * int(effect.unreached.sum())
+        least = _UNREACHED_BYTES * width * int(effect.coarsest.isfinite().sum())
         columns = layer.weight.new_full((1,), 1 / width)
         if effect.columns:
             columns = effect.columns.spectrum() + effect.doubt * typical(effect.columns.diagonal)

@@ -9,8 +9,7 @@ to, so that a row of one's activations is the same example's as the other's.
 """
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -19,17 +18,16 @@ import torch
 import torch.nn.functional as F
 from greenlet import greenlet
 from torch import Tensor
-from torch.backends import cuda
 from torch.overrides import TorchFunctionMode
 
 from bcdl.capture.calls import Inputs, tensors_in
+from bcdl.compression.calibrate.modes import Modes, kept
 from bcdl.compression.calibrate.uses import Function, Recogniser, Use, address
 from bcdl.compression.network.base import Key, Runner
 
 _MOST_BYTES = 3 << 29  # of activations. Batches past this are dropped as the pass goes
 _ADDITIONS = (torch.add, Tensor.add, Tensor.add_)
 _UNCHANGING = (F.dropout, Tensor.view, Tensor.size, Tensor.dim)  # in evaluation mode
-_ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
 
 
 class Stop(NamedTuple):
@@ -87,7 +85,8 @@ class _Stream(TorchFunctionMode):
                     self._share(decision)
         use = self.recognise(function, args, kwargs)
         if use and use.key in self.pending:
-            self.stop, self._call = Stop(use, output), partial(function, *args, **kwargs)
+            self.stop = Stop(use, output)
+            self._call = partial(Modes().call, partial(function, *args, **kwargs))
         return output
 
     def _share(self, decision: Tensor) -> None:
@@ -98,7 +97,7 @@ class _Stream(TorchFunctionMode):
 
     def _wait(self) -> None:
         if self.stop and self._call and self.coroutine.parent is not None:
-            with _own_modes():
+            with kept():
                 self.coroutine.parent.switch()
             if self.follows:  # the weights have been rounded meanwhile
                 self.stop.output.copy_(self._call())
@@ -113,35 +112,16 @@ class _Stream(TorchFunctionMode):
     def advance(self) -> None:
         """To the next layer that is pending, unless it is at one."""
         if not self.coroutine.dead and not (self.stop and self.stop.use.key in self.pending):
-            with _own_modes():
+            with kept():
                 self.coroutine.switch()
 
     def close(self) -> None:
-        with _own_modes():
+        with kept():
             self.coroutine.throw()  # which unwinds it
         self.stop = self._call = None
 
     def at(self, key: Key) -> Stop | None:
         return self.stop if self.stop and self.stop.use.key == key else None
-
-
-@contextmanager
-def _own_modes() -> Iterator[None]:
-    """Coroutines share torch's settings, and a forward may change those for a while."""
-    grad, kernels = torch.is_grad_enabled(), {}
-    for name in _ATTENTION_KERNELS:
-        kernels[getattr(cuda, f"enable_{name}_sdp")] = getattr(cuda, f"{name}_sdp_enabled")()
-    devices = "cpu", "cuda", "mps"
-    casts = [(x, torch.is_autocast_enabled(x), torch.get_autocast_dtype(x)) for x in devices]
-    try:
-        yield
-    finally:
-        torch.set_grad_enabled(grad)
-        for enable, enabled in kernels.items():
-            enable(enabled)
-        for device, enabled, dtype in casts:
-            torch.set_autocast_enabled(device, enabled)
-            torch.set_autocast_dtype(device, dtype)
 
 
 def _other_term(output: Tensor, *terms: Any) -> Tensor | None:

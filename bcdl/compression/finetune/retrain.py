@@ -54,7 +54,7 @@ def retrain(job: Job, network: Network) -> Network:
     if limits.sizes:
         return at(usual)
     if job.settings.max_error_increase is None:
-        return search([usual / 25, usual / 5, usual], at, job.budget.used, start=usual)[1]
+        return search([usual / 25, usual / 5, usual], at, job.budget.used, start=usual, tries=1)[1]
     return search([usual * 2 ** (n / 2) for n in range(-16, 16)], at, job.budget.used)[1]
 
 

@@ -27,7 +27,6 @@ _UNIFORM = 12  # a rounding error's variance is the step squared, over this
 # the Gaussian's, plus this many nats for each step away from zero.
 _PRIOR, _DEAD_ZONE = 0.6, 0.7
 _FAINTEST_COLUMN = 0.01  # of the typical column's variance
-_UNREACHED_STEP = 0.125  # of a row's root mean square: an error of 4%, at about 5 bits a weight
 _BIAS_PRICE = 0.25  # biases are few, and their curvature is measured roughly
 _BIAS_LEVELS = 4, 256, 1 << 22  # up to the largest bias: fewest, with no known effect, and most
 
@@ -40,9 +39,9 @@ def rounded(
         values, steps = _by_diagonal(layer, price, limit)
     else:
         values, steps = _with_feedback(layer, layer.columns, price, limit, paths)
-    if layer.unreached is not None and layer.unreached.any():
-        wanted = _UNREACHED_STEP * layer.variances.sqrt() * (price > 0)
-        coarse = layer.unreached & ((steps > wanted) | (layer.rows.diagonal == 0))
+    if layer.coarsest is not None:
+        wanted = layer.coarsest * layer.variances.sqrt()
+        coarse = steps > wanted
         if coarse.any():
             steps[coarse] = _steps(layer.weight[coarse], wanted[coarse], limit)
             values[coarse] = (

@@ -25,7 +25,7 @@ class Layer:
     mean: Tensor | None = None  # of the inputs, (groups, columns)
     kept: Tensor | None = None  # in a pruned layer, the weights that may be nonzero
     wide: Curvature | None = None  # in place of `columns`, where those would be too many
-    unreached: Tensor | None = None  # the rows that are kept finely at any price
+    coarsest: Tensor | None = None  # each row's step, as a share of its root mean square
 
     @property
     def density(self) -> float:

@@ -15,7 +15,8 @@ from bcdl.graph.limits import MAX_MAGNITUDE
 from bcdl.graph.steps import snap
 from bcdl.graph.weights import Weights
 
-_FACTORS = (2 ** np.arange(-6, 8, 0.125)).tolist()  # steps, in posterior standard deviations
+# Steps, in posterior standard deviations. The first is the finest that a file can hold.
+_FACTORS = [0.0, *(2 ** np.arange(-5.875, 8, 0.125)).tolist()]
 _BLIND_FACTOR = 0.25  # without data to choose on
 _SHARE = 0.2  # of the tolerance; coarser steps would save little
 # In units of a layer's root mean square weight:
