@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bcdl.codec.numbers import blank
 from bcdl.codec.state import DTYPES, Entry, Rounded, State
 from bcdl.codec.tensors import check
 from bcdl.errors import BcdlError, require
@@ -39,13 +38,12 @@ def state_of(model: nn.Module) -> State:
     rounded = set(State(layers, {}).entries)
     rest = [entry for entry in dict.fromkeys(entries.values()) if entry not in rounded]
     try:
-        check(State(layers, dict.fromkeys(rest, b"")))
+        check(layers.values(), rest)
     except BcdlError as error:
         raise BcdlError(
             f"This model is too large for a file. It has {error}. {_IN_PARTS}"
         ) from error
-    filled = {name: _filled(layer, tensors) for name, layer in layers.items()}
-    return State(filled, {entry: _bytes(tensors[entry.names[0]]) for entry in rest})
+    return State(layers, {entry: _bytes(tensors[entry.names[0]]) for entry in rest})
 
 
 def require_few_enough_weights(model: nn.Module) -> None:
@@ -78,12 +76,10 @@ def tensors_of(state: State) -> Iterator[tuple[Entry, Tensor]]:
     """One at a time, each in its own type."""
     for layer in state.layers.values():
         weight = torch.from_numpy(layer.weights.real)
-        yield (
-            layer.weight,
-            _typed(weight.transpose(0, 1) if layer.transposed else weight, layer.weight),
-        )
-        if layer.bias:
-            yield layer.bias, _typed(torch.tensor(layer.weights.bias), layer.bias)
+        weight = weight.transpose(0, 1) if layer.transposed else weight
+        bias = torch.tensor(layer.weights.bias)
+        for entry, tensor in zip(layer.entries, (weight, bias), strict=False):
+            yield entry, tensor.to(getattr(torch, entry.dtype))
     for entry, content in state.exact.items():
         tensor = torch.empty(entry.shape, dtype=getattr(torch, entry.dtype))
         tensor.view(-1).view(torch.uint8).numpy()[:] = np.frombuffer(content, np.uint8)
@@ -118,23 +114,17 @@ def _is_matrix(name: str, tensor: Tensor) -> bool:
 def _rounded(
     owner: nn.Module, entry: Entry, entries: Mapping[str, Entry], tensors: Mapping[str, Tensor]
 ) -> Rounded:
-    """Its weights are blank."""
     path, dot, attribute = entry.names[0].rpartition(".")
     # Hugging Face's Conv1D is a dense layer that keeps its weight as (inputs, outputs).
     transposed = isinstance(owner, _TRANSPOSED) or type(owner).__name__ == "Conv1D"
-    shape = (*entry.shape[1::-1], *entry.shape[2:]) if transposed else entry.shape
+    tensor = tensors[entry.names[0]]
+    weight = _array(tensor.transpose(0, 1) if transposed else tensor)
     name = path + dot + attribute.replace("weight", "bias")
     bias = entries.get(name)
-    paired = bias and bias.shape == shape[:1] and len(bias.names) == len(entry.names)
-    bias = bias if paired and isinstance(tensors[name], nn.Parameter) else None
-    return Rounded(entry, bias, transposed, blank(shape, 0))
-
-
-def _filled(layer: Rounded, tensors: Mapping[str, Tensor]) -> Rounded:
-    weight = tensors[layer.weight.names[0]]
-    bias = tensors[layer.bias.names[0]] if layer.bias else torch.zeros(0)
-    weight = weight.transpose(0, 1) if layer.transposed else weight
-    return layer._replace(weights=Weights.of(_array(weight), _array(bias)))
+    paired = bias and bias.shape == weight.shape[:1] and len(bias.names) == len(entry.names)
+    if paired and isinstance(tensors[name], nn.Parameter):
+        return Rounded(entry, bias, transposed, Weights.of(weight, _array(tensors[name])))
+    return Rounded(entry, None, transposed, Weights.of(weight, np.zeros(0, np.float32)))
 
 
 def _array(tensor: Tensor) -> np.ndarray:
@@ -150,10 +140,6 @@ def _bytes(tensor: Tensor) -> bytes:
         leading = np.ldexp(np.rint(np.ldexp(fraction, exponent - spacing)), spacing)
         kept = torch.as_tensor(leading).to(tensor.dtype)
     return kept.contiguous().view(-1).view(torch.uint8).numpy().tobytes()
-
-
-def _typed(tensor: Tensor, entry: Entry) -> Tensor:
-    return tensor.to(getattr(torch, entry.dtype))
 
 
 def dtype_of(tensor: Tensor) -> str:

@@ -4,8 +4,6 @@ Token 0 is zero. Tokens 2k - 1 and 2k are the positive and negative numbers of t
 sizes: one size each up to 15, then four ranges to each doubling.
 """
 
-from functools import cache
-
 import numpy as np
 
 from bcdl.graph.weights import Array
@@ -17,13 +15,9 @@ _EDGES = np.array([*range(1, EXACT + 1), *((4 + k % 4) << (2 + k // 4) for k in 
 FIRST = np.array([0, *np.outer(_EDGES[:-1], [1, -1]).flat], np.int32)
 SPAN = np.array([1, *np.diff(_EDGES).repeat(2)], np.int32)
 
+_POSITIVE = np.arange(1, len(SPAN), 2, dtype=np.uint8).repeat(SPAN[1::2])
+_TOKENS = np.concatenate([np.zeros(1, np.uint8), _POSITIVE, _POSITIVE[::-1] + 1])
+
 
 def tokens_of(values: Array) -> Array:
-    return _table().take(values)
-
-
-@cache
-def _table() -> Array:
-    """Negative values index it from its end."""
-    positive = np.arange(1, len(SPAN), 2, dtype=np.uint8).repeat(SPAN[1::2])
-    return np.concatenate([np.zeros(1, np.uint8), positive, positive[::-1] + 1])
+    return _TOKENS.take(values)  # negative values index it from its end

@@ -9,11 +9,13 @@ ignores, and returns the value written or read. One function thus describes both
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from math import exp
-from typing import ClassVar
+from typing import Any, ClassVar
 
+from bcdl.codec import VERSION, bulk
 from bcdl.errors import require
+from bcdl.graph.weights import Array
 
 Term = list[int]  # mean and variance, in units of 2^-24
 
@@ -22,6 +24,15 @@ _REACH = 704  # log-odds are in 64ths, within ±11
 SIGMOID = [round(_ONE / (1 + exp((_REACH - i - 0.5) / 64))) for i in range(2 * _REACH)]
 _MAX_LENGTH = 40
 _PADDING = bytes(3)  # the decoder reads this far ahead
+# The log-odds that some decisions start from. In a file of a kilobyte, each header bit counts.
+_USUAL_ODDS: dict[Any, int] = {
+    **dict.fromkeys(["weights only", "reshaped", "unequal", "task option", "pool option"], -3),
+    "ranges": -5,
+    **{(name, 0): -3 for name in ("distance", "dilation", "columns", "keywords")},
+    **{(name, 0): -2 for name in ("groups", "activation", "kind", "unit", "low", "names")},
+    **{("size", length): 2 for length in range(3)},
+    **{"modelled": 3, ("rank", 0): 4, ("ops", 0): 3, ("ops", 1): 2},
+}
 
 
 def term(variance: float) -> Term:
@@ -35,13 +46,11 @@ def terms(variance: float) -> defaultdict[Hashable, Term]:
 
 class Coder:
     writes: ClassVar[bool]
-    has_tiles = True  # version 1 has none
 
-    def __init__(self, usual_odds: Mapping[Hashable, int] | None = None) -> None:
-        """`usual_odds` are the log-odds that named decisions start from, where they are not 0."""
-        self.low, self.high = 0, 0xFFFFFFFF
+    def __init__(self, version: int = VERSION) -> None:
+        self.version, self.low, self.high = version, 0, 0xFFFFFFFF
         self._named = terms(4)
-        for name, odds in (usual_odds or {}).items():
+        for name, odds in _USUAL_ODDS.items() if version > 1 else ():
             self._named[name][0] = odds << 24
 
     def bit(self, contexts: Sequence[Term], bit: int = 0) -> int:
@@ -98,6 +107,13 @@ class Coder:
         """Bytes that another coder has made. They lie behind the stream, the first block last."""
         raise NotImplementedError
 
+    def in_bulk(self, values: Array) -> Array:
+        """Integers, as a block. A reader passes any array of their shape."""
+        if not self.writes:
+            return bulk.decode(self.block(), values.shape)
+        self.block(bulk.encode(values))
+        return values
+
     @property
     def spent(self) -> int:
         """The bytes written or read so far."""
@@ -107,8 +123,8 @@ class Coder:
 class Encoder(Coder):
     writes = True
 
-    def __init__(self, usual_odds: Mapping[Hashable, int] | None = None) -> None:
-        super().__init__(usual_odds)
+    def __init__(self) -> None:
+        super().__init__()
         self.written = bytearray()
         self.blocks: list[bytes] = []
 
@@ -142,8 +158,8 @@ class Encoder(Coder):
 class Decoder(Coder):
     writes = False
 
-    def __init__(self, content: bytes, usual_odds: Mapping[Hashable, int] | None = None) -> None:
-        super().__init__(usual_odds)
+    def __init__(self, content: bytes, version: int = VERSION) -> None:
+        super().__init__(version)
         self.content = content + _PADDING
         self.point, self.position = int.from_bytes(self.content[:4]), 4
         self.end = len(self.content)  # of the stream, as far as its blocks are known

@@ -1,5 +1,7 @@
 """The context model for weights and masks: what predicts a zero, a sign and a magnitude."""
 
+from collections.abc import Hashable
+
 import numpy as np
 
 from bcdl.codec import LARGEST_TILE
@@ -11,7 +13,7 @@ from bcdl.graph.weights import Array
 
 
 def code_tiles(coder: Coder, grid: Grid, side: int) -> Tiles:
-    if not (grid.takes_tiles and coder.has_tiles):
+    if coder.version == 1 or not grid.takes_tiles:
         return grid.tiles(1)
     return grid.tiles(within("a tile's side", 1 + coder.natural("tile", side - 1), LARGEST_TILE))
 
@@ -33,7 +35,7 @@ def code_mask(coder: Coder, mask: Mask, grid: Grid) -> Mask:
     return np.array(bits, bool)[tiles.members]
 
 
-def code_matrix(coder: Coder, key: int, matrix: Array, grid: Grid) -> Array:
+def code_matrix(coder: Coder, key: Hashable, matrix: Array, grid: Grid) -> Array:
     """Integer weights, a row at a time. `key` tells this layer's contexts from the others'."""
     channels, places, offsets = grid.places()
     has_blocks = bool(offsets) and grid.shape[0] > 1

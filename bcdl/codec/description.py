@@ -25,7 +25,7 @@ _RANGE_BITS = 5  # the usual range is 16 to 32 units wide, and its mean is kept 
 _PIXEL_EXPONENT = 3  # of the unit for 0..255
 
 
-def code_program(coder: Coder, program: Program, version: int) -> Program:
+def code_program(coder: Coder, program: Program) -> Program:
     name, signature = Names(coder), program.signature
     task = code_task(coder, name, program.task)
     if task and task.names:
@@ -41,7 +41,7 @@ def code_program(coder: Coder, program: Program, version: int) -> Program:
     fits = not columns or signature.shape == (len(signature.feature_names),)
     require(fits, "each input needs a column")
     ranges = _code_ranges(coder, program) if coder.flag("ranges", bool(program.ranges)) else ()
-    if ranges and version >= 3:
+    if ranges and coder.version >= 3:
         program = _code_input_cells(coder, program)
     return replace(program, signature=signature, task=task, keywords=keywords, ranges=ranges)
 

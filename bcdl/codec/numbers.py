@@ -3,6 +3,7 @@ bulk."""
 
 from collections.abc import Hashable, Mapping
 from math import prod
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -27,8 +28,57 @@ _DENSE, _MANY, _SMOOTH = 0.4, 2000, 0.97
 _USUAL_STEP_CODE = -32
 _LONG_VECTOR = 128  # from here, a bulk layer's biases and steps go in bulk too
 
+Model = TypeVar("Model", Program, State)
 
-def _modelled(layers: Mapping[int, Array]) -> set[int]:
+
+def blank(shape: tuple[int, ...], biases: int) -> Weights:
+    """What a reader knows of a layer before its numbers. It takes no memory."""
+    zero = np.zeros(1, np.float32)
+    return Weights(np.broadcast_to(np.int32(0), shape), zero, np.broadcast_to(zero, biases))
+
+
+def code_layers(coder: Coder, model: Model) -> tuple[Model, list[int]]:
+    """The model, and the bytes of each layer. A reader passes a model with blank weights."""
+    layers: dict[Any, Weights] = {key: layer.weights for key, layer in model.layers.items()}
+    grids = {key: _grid(model, key) for key in layers}
+    sides, small = dict.fromkeys(layers, 1), set()
+    if coder.writes:
+        found = {key: grids[key].tiles_of(w.values) for key, w in layers.items()}
+        sides = {key: tiles.side for key, tiles in found.items()}
+        small = _modelled({key: found[key].gathered(w.values) for key, w in layers.items()})
+    has_blocks = isinstance(model, State) and coder.version >= 3
+    coded, layer_bytes, modelled = {}, [], 0
+    for key, weights in layers.items():
+        start = coder.spent
+        usual, codes = _code_steps(coder, weights, key not in small)
+        across = _code_blocks(coder, weights, len(codes)) if has_blocks else None
+        bias = _code_bias(coder, key, weights, usual, key not in small)
+        tiles, values = code_tiles(coder, grids[key], sides[key]), weights.values
+        if coder.writes:
+            values = tiles.gathered(values)
+            within("a weight", max(int(values.max()), -int(values.min())), MAX_MAGNITUDE)
+        elif tiles.side > 1:
+            values = blank((len(values), len(tiles.grid.positions)), 0).values
+        if coder.flag("modelled", key in small):
+            modelled = within("context-coded weights", modelled + values.size, MAX_MODELLED_WEIGHTS)
+            values = code_matrix(coder, key, values.reshape(len(values), -1), tiles.grid)
+        else:
+            values = coder.in_bulk(values)
+        # Only now: a few bytes can ask for a step for each weight, but cannot hold the weights.
+        codes = codes if across is None else codes[:, None] + across
+        within("a step's code", int(np.abs(codes).max()), MAX_CODE)
+        coded[key] = Weights(tiles.spread(values, weights.values.shape), step_of(codes), *bias)
+        layer_bytes.append(coder.spent - start)
+    return model.with_weights(coded), layer_bytes
+
+
+def _grid(model: Program | State, key: Any) -> Grid:
+    if isinstance(model, Program):
+        return Grid.of_layer(model, key)
+    return Grid.of_tensor(model.layers[key].weights.values.shape)
+
+
+def _modelled(layers: Mapping[Hashable, Array]) -> set[Hashable]:
     """The layers that get the context model: the cheapest first, while the budget lasts."""
     nonzeros = {key: np.count_nonzero(values) for key, values in layers.items()}
     decisions = {
@@ -50,104 +100,46 @@ def _is_smooth(values: Array) -> bool:
     return bulk.estimate(values) < _SMOOTH * bulk.estimate(values.reshape(len(values), -1))
 
 
-def blank(shape: tuple[int, ...], biases: int) -> Weights:
-    """What a reader knows of a layer before its numbers. It takes no memory."""
-    zero = np.zeros(1, np.float32)
-    return Weights(np.broadcast_to(np.int32(0), shape), zero, np.broadcast_to(zero, biases))
+def _code_steps(coder: Coder, weights: Weights, in_bulk: bool) -> tuple[int, Array]:
+    """The layer's usual code, and that of its one step or of each row's first."""
+    count = len(weights.values) if coder.flag("row steps", len(weights.step) > 1) else 1
+    given = np.broadcast_to(code_of(weights.step.reshape(len(weights.step), -1)[:, 0]), count)
+    median = int(np.sort(given)[count // 2])
+    usual = _USUAL_STEP_CODE + coder.integer("step", median - _USUAL_STEP_CODE)
+    if count == 1:
+        return usual, np.array([usual])
+    return usual, usual + _code_vector(coder, "row step", given - np.int64(usual), in_bulk)
 
 
-class Numbers:
-    """Codes one layer after another, in either direction. A reader passes blanks."""
+def _code_blocks(coder: Coder, weights: Weights, rows: int) -> Array | None:
+    """How the code of each block of columns differs from its row's first, if a row has several."""
+    given = code_of(weights.step).reshape(len(weights.step), -1)
+    count = coder.natural("blocks", given.shape[1] - 1) + 1
+    if count == 1:
+        return None
+    require(not weights.values[0].size % count, "its blocks do not divide a row")
+    offsets = given - given[:, :1]
+    if coder.flag("alike rows", bool((offsets == offsets[0]).all())):
+        offsets, rows = offsets[:1], 1
+    return coder.in_bulk(np.broadcast_to(offsets, (rows, count)))
 
-    def __init__(self, coder: Coder, blocks: bool = False) -> None:
-        """With `blocks`, a layer may have steps along its columns too."""
-        self.coder, self.blocks, self.modelled_weights = coder, blocks, 0
-        self.layer_bytes: list[int] = []
 
-    @property
-    def spent(self) -> int:
-        return self.coder.spent
+def _code_bias(
+    coder: Coder, key: Hashable, weights: Weights, usual: int, in_bulk: bool
+) -> tuple[Array, float]:
+    """The bias and its step."""
+    if not len(weights.bias):
+        return np.zeros(0, np.float32), 0.0
+    code = usual + coder.integer("bias step", int(code_of(weights.bias_step)) - usual)
+    within("a step's code", abs(code), MAX_CODE)
+    step = step_of(code)
+    multiples = np.rint(weights.bias / step).astype(np.int64)
+    multiples = _code_vector(coder, ("bias", key), multiples, in_bulk)
+    return multiples.astype(np.float32) * step, float(step)
 
-    def program(self, program: Program) -> Program:
-        layers = {index: layer.weights for index, layer in program.layers.items()}
-        grids = {index: Grid.of_layer(program, index) for index in layers}
-        return program.with_weights(self._layers(layers, grids))
 
-    def state(self, state: State) -> State:
-        layers = dict(enumerate(layer.weights for layer in state.layers.values()))
-        grids = {index: Grid.of_tensor(weights.values.shape) for index, weights in layers.items()}
-        coded = self._layers(layers, grids).values()
-        return state.with_weights(dict(zip(state.layers, coded, strict=True)))
-
-    def _layers(
-        self, layers: Mapping[int, Weights], grids: Mapping[int, Grid]
-    ) -> dict[int, Weights]:
-        coder, sides, small = self.coder, dict.fromkeys(layers, 1), set()
-        if coder.writes:
-            found = {key: grids[key].tiles_of(w.values) for key, w in layers.items()}
-            sides = {key: tiles.side for key, tiles in found.items()}
-            small = _modelled({key: found[key].gathered(w.values) for key, w in layers.items()})
-        coded: dict[int, Weights] = {}
-        for key, weights in layers.items():
-            start = self.spent
-            scales = self._scales(key, weights, key not in small)
-            tiles = code_tiles(coder, grids[key], sides[key])
-            values = weights.values
-            if coder.writes:
-                values = tiles.gathered(values)
-                within("a weight", max(int(values.max()), -int(values.min())), MAX_MAGNITUDE)
-            elif tiles.side > 1:
-                values = blank((len(values), len(tiles.grid.positions)), 0).values
-            if coder.flag("modelled", key in small):
-                self.modelled_weights += values.size
-                within("context-coded weights", self.modelled_weights, MAX_MODELLED_WEIGHTS)
-                values = code_matrix(coder, key, values.reshape(len(values), -1), tiles.grid)
-            else:
-                values = self._bulk(values)
-            coded[key] = Weights(tiles.spread(values, weights.values.shape), *scales)
-            self.layer_bytes.append(self.spent - start)
-        return coded
-
-    def _scales(self, key: int, weights: Weights, in_bulk: bool) -> tuple[Array, Array, float]:
-        coder = self.coder
-        count = len(weights.values) if coder.flag("row steps", len(weights.step) > 1) else 1
-        every = code_of(weights.step).reshape(len(weights.step), -1)
-        given = np.broadcast_to(every[:, 0], count)
-        usual = int(np.sort(given)[count // 2]) - _USUAL_STEP_CODE
-        usual = _USUAL_STEP_CODE + coder.integer("step", usual)
-        codes = np.array([usual])
-        if count > 1:
-            codes = usual + self._vector("row step", given - np.int64(usual), in_bulk)
-        if self.blocks and (more := coder.natural("blocks", every.shape[1] - 1)):
-            require(not weights.values[0].size % (more + 1), "its blocks do not divide a row")
-            codes = codes[:, None] + self._across(every - every[:, :1], (count, more + 1))
-        within("a step's code", int(np.abs(codes).max()), MAX_CODE)
-        if not len(weights.bias):
-            return step_of(codes), np.zeros(0, np.float32), 0.0
-        bias_code = usual + coder.integer("bias step", int(code_of(weights.bias_step)) - usual)
-        within("a step's code", abs(bias_code), MAX_CODE)
-        bias_step = step_of(bias_code)
-        multiples = np.rint(weights.bias / bias_step).astype(np.int64)
-        multiples = self._vector(("bias", key), multiples, in_bulk)
-        return step_of(codes), multiples.astype(np.float32) * bias_step, float(bias_step)
-
-    def _across(self, offsets: Array, shape: tuple[int, int]) -> Array:
-        """How each block's step code differs from the first of its row. Often rows are alike."""
-        alike = self.coder.flag("alike rows", bool((offsets == offsets[0]).all()))
-        shape = 1 if alike else shape[0], shape[1]
-        return self._bulk(offsets[: shape[0]] if self.coder.writes else blank(shape, 0).values)
-
-    def _vector(self, name: Hashable, values: Array, in_bulk: bool) -> Array:
-        if self._goes_in_bulk(values, in_bulk):
-            return self._bulk(values[None].astype(np.int32))[0].astype(np.int64)
-        return np.array([self.coder.integer(name, value) for value in values.tolist()])
-
-    def _goes_in_bulk(self, vector: Array, wanted: bool) -> bool:
-        fits = wanted and np.abs(vector).max() <= MAX_MAGNITUDE
-        return len(vector) >= _LONG_VECTOR and self.coder.flag("bulk vector", bool(fits))
-
-    def _bulk(self, values: Array) -> Array:
-        if self.coder.writes:
-            self.coder.block(bulk.encode(values))
-            return values
-        return bulk.decode(self.coder.block(), values.shape)
+def _code_vector(coder: Coder, name: Hashable, values: Array, in_bulk: bool) -> Array:
+    fits = bool(in_bulk and np.abs(values).max() <= MAX_MAGNITUDE)
+    if len(values) >= _LONG_VECTOR and coder.version > 1 and coder.flag("bulk vector", fits):
+        return coder.in_bulk(values[None].astype(np.int32))[0].astype(np.int64)
+    return np.array([coder.integer(name, value) for value in values.tolist()])

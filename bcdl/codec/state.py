@@ -38,6 +38,10 @@ class Rounded(NamedTuple):
     transposed: bool
     weights: Weights
 
+    @property
+    def entries(self) -> list[Entry]:
+        return [self.weight, self.bias] if self.bias else [self.weight]
+
 
 @dataclass(frozen=True, eq=False)
 class State:
@@ -47,8 +51,7 @@ class State:
 
     @property
     def entries(self) -> list[Entry]:
-        rounded = (entry for layer in self.layers.values() for entry in layer[:2])
-        return [*(entry for entry in rounded if isinstance(entry, Entry)), *self.exact]
+        return [*(entry for layer in self.layers.values() for entry in layer.entries), *self.exact]
 
     def with_weights(self, weights: Mapping[str, Weights]) -> "State":
         changed = {key: self.layers[key]._replace(weights=new) for key, new in weights.items()}

@@ -7,9 +7,10 @@ from typing import Any, get_args
 
 import numpy as np
 
-from bcdl.codec.coder import Coder, Decoder, Encoder
+from bcdl.codec.coder import Coder
 from bcdl.codec.contexts import code_mask
 from bcdl.codec.grids import Grid
+from bcdl.codec.numbers import blank
 from bcdl.errors import require
 from bcdl.graph import limits, ops
 from bcdl.graph.limits import within
@@ -37,22 +38,17 @@ OPS: list[type[ops.Op]] = [
 ]
 
 
-def write(coder: Encoder, program: Program) -> None:
-    fields = _Table(coder, program.signature)
-    coder.natural("ops", len(program.nodes) - 1)
-    for node in program.nodes:
-        fields.node(node)
-    if coder.flag("reshaped", program.output_shape != program.shapes[-1]):
-        fields.shape(program.output_shape)
-
-
-def read(coder: Decoder) -> Program:
-    """The program, with weights that have their shapes but take no memory yet."""
-    fields = _Table(coder, Signature(()))
-    for _ in range(within("ops", coder.natural("ops") + 1, limits.MAX_OPS)):
-        fields.node(None)
-    output_shape = fields.shape(None) if coder.flag("reshaped") else fields.shapes[-1]
-    return Program(fields.signature, tuple(fields.nodes), output_shape)
+def code(coder: Coder, program: Program | None = None) -> Program:
+    """A reader gets a program whose weights have their shapes, but take no memory yet."""
+    fields = _Table(coder, program.signature if program else Signature(()))
+    count = fields.natural("ops", len(program.nodes) - 1 if program else 0) + 1
+    for index in range(within("ops", count, limits.MAX_OPS)):
+        fields.node(program.nodes[index] if program else None)
+    shape, last = program.output_shape if program else None, fields.shapes[-1]
+    output_shape = fields.shape(shape) if coder.flag("reshaped", shape != last) else last
+    program = program or Program(fields.signature, tuple(fields.nodes), output_shape)
+    limits.check(program)
+    return program
 
 
 class _Table:
@@ -129,10 +125,9 @@ class _Table:
 
     def mask(self, value: Mask | None, count: int | None = None) -> Mask:
         grid = Grid.whole((count,)) if count else Grid.behind(self.nodes, self.shapes, *self.inputs)
-        blank = np.zeros(len(grid.positions), bool)
-        return code_mask(self.coder, blank if value is None else value, grid)
+        given = np.zeros(len(grid.positions), bool) if value is None else value
+        return code_mask(self.coder, given, grid)
 
     def weights(self, *shape: int) -> Weights:
         within("weights", prod(shape), limits.MAX_WEIGHTS)
-        zero = np.zeros(1, np.float32)
-        return Weights(np.broadcast_to(np.int32(0), shape), zero, np.broadcast_to(zero, shape[:1]))
+        return blank(shape, shape[0])

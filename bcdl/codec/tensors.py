@@ -2,11 +2,12 @@
 those that are kept exactly."""
 
 import zlib
+from collections.abc import Collection
 from math import prod
 
 import numpy as np
 
-from bcdl.codec.coder import Coder, Decoder, Encoder
+from bcdl.codec.coder import Coder
 from bcdl.codec.description import code_task
 from bcdl.codec.numbers import blank
 from bcdl.codec.state import DTYPES, FLOATS, Entry, Rounded, State
@@ -18,66 +19,50 @@ from bcdl.graph.limits import within
 MAX_TENSORS = 1 << 16
 MAX_EXACT_BYTES = 1 << 30
 MAX_ROWS = 1 << 24  # in all: each may have a step and a bias to decode
-_BLANK = Entry(("",), FLOATS[0], ())
+_NO_ENTRY = Entry(("",), FLOATS[0], ())
+_NO_LAYER = Rounded(_NO_ENTRY, None, False, blank((1, 1), 0))
 
 
-def write(coder: Encoder, state: State) -> None:
-    check(state)
+def code(coder: Coder, state: State) -> State:
+    """A reader passes an empty state, and gets layers that have shapes but take no memory yet."""
     name = Names(coder)
-    code_task(coder, name, state.task)
-    coder.natural("tensors", len(state.layers))
-    for weight, bias, transposed, _ in state.layers.values():
-        _entry(coder, name, weight)
-        coder.flag("transposed", transposed)
-        if coder.flag("bias", bias is not None):
-            _entry(coder, name, bias or _BLANK)
-    coder.natural("tensors", len(state.exact))
-    for entry in state.exact:
-        _entry(coder, name, entry)
-    planes = [
-        np.frombuffer(b"".join(state.exact[e] for e in alike), np.uint8).reshape(-1, size).T
-        for size, alike in _by_size(list(state.exact)).items()
-    ]
-    if planes:
-        coder.block(zlib.compress(b"".join(plane.tobytes() for plane in planes), 9))
+    task = code_task(coder, name, state.task)
+    count = within("tensors", coder.natural("tensors", len(state.layers)), MAX_TENSORS)
+    layers = [_layer(coder, name, layer) for layer in state.layers.values() or [_NO_LAYER] * count]
+    count = within("tensors", coder.natural("tensors", len(state.exact)), MAX_TENSORS)
+    exact = [_entry(coder, name, entry) for entry in state.exact or [_NO_ENTRY] * count]
+    check(layers, exact)
+    if coder.writes:
+        if exact:
+            coder.block(_deflated(state.exact))
+        return state
+    contents = _inflated(coder.block(), exact) if exact else {}
+    return State({layer.weight.names[0]: layer for layer in layers}, contents, task)
 
 
-def read(coder: Decoder) -> State:
-    """The state, with rounded weights that have their shapes but take no memory yet."""
-    name, layers = Names(coder), []
-    task = code_task(coder, name, None)
-    for _ in range(within("tensors", coder.natural("tensors"), MAX_TENSORS)):
-        weight, transposed = _entry(coder, name), coder.flag("transposed")
-        bias = _entry(coder, name) if coder.flag("bias") else None
-        require(len(weight.shape) > 1 and weight.nbytes, "a rounded tensor is no matrix")
-        shape = (*weight.shape[1::-1], *weight.shape[2:]) if transposed else weight.shape
-        require(bias is None or bias.shape == shape[:1], "a bias does not fit its weight")
-        require({weight.dtype, (bias or weight).dtype} <= {*FLOATS}, "integers are rounded")
-        layers.append(Rounded(weight, bias, transposed, blank(shape, shape[0] if bias else 0)))
-    count = within("tensors", coder.natural("tensors"), MAX_TENSORS)
-    exact = [_entry(coder, name) for _ in range(count)]
-    state = State(
-        {layer.weight.names[0]: layer for layer in layers}, dict.fromkeys(exact, b""), task
-    )
-    require(len(state.layers) + len(state.exact) == len(layers) + count, "a name stands twice")
-    check(state)
-    return State(
-        state.layers, state.exact | (_inflated(coder.block(), exact) if exact else {}), task
-    )
-
-
-def check(state: State) -> None:
+def check(layers: Collection[Rounded], exact: Collection[Entry]) -> None:
     """Looks at names and shapes alone."""
-    names = [name for entry in state.entries for name in entry.names]
+    entries = [*exact, *(entry for layer in layers for entry in layer.entries)]
+    names = [name for entry in entries for name in entry.names]
     within("tensors", len(names), MAX_TENSORS)
     require(len(set(names)) == len(names), "a name stands twice")
-    shapes = [layer.weights.values.shape for layer in state.layers.values()]
-    within("weights", sum(map(prod, shapes)), limits.MAX_WEIGHTS)
-    within("rows", sum(shape[0] for shape in shapes), MAX_ROWS)
-    within("bytes kept exactly", sum(entry.nbytes for entry in state.exact), MAX_EXACT_BYTES)
+    within("weights", sum(prod(layer.weight.shape) for layer in layers), limits.MAX_WEIGHTS)
+    within("rows", sum(len(layer.weights.values) for layer in layers), MAX_ROWS)
+    within("bytes kept exactly", sum(entry.nbytes for entry in exact), MAX_EXACT_BYTES)
 
 
-def _entry(coder: Coder, name: Names, entry: Entry = _BLANK) -> Entry:
+def _layer(coder: Coder, name: Names, layer: Rounded) -> Rounded:
+    weight = _entry(coder, name, layer.weight)
+    transposed, biased = coder.flag("transposed", layer.transposed), bool(layer.bias)
+    bias = _entry(coder, name, layer.bias or _NO_ENTRY) if coder.flag("bias", biased) else None
+    require(len(weight.shape) > 1 and weight.nbytes, "a rounded tensor is no matrix")
+    shape = (*weight.shape[1::-1], *weight.shape[2:]) if transposed else weight.shape
+    require(bias is None or bias.shape == shape[:1], "a bias does not fit its weight")
+    require({weight.dtype, (bias or weight).dtype} <= {*FLOATS}, "integers are rounded")
+    return Rounded(weight, bias, transposed, blank(shape, shape[0] if bias else 0))
+
+
+def _entry(coder: Coder, name: Names, entry: Entry) -> Entry:
     count = within("tensors", coder.natural("ties", len(entry.names) - 1) + 1, MAX_TENSORS)
     names = tuple(map(name, entry.names if coder.writes else [""] * count))
     dtype = coder.natural("dtype", list(DTYPES).index(entry.dtype))
@@ -88,10 +73,18 @@ def _entry(coder: Coder, name: Names, entry: Entry = _BLANK) -> Entry:
     return Entry(names, list(DTYPES)[dtype], shape)
 
 
-def _by_size(entries: list[Entry]) -> dict[int, list[Entry]]:
+def _by_size(entries: Collection[Entry]) -> dict[int, list[Entry]]:
     """Numbers of one size are stored as planes, all first bytes first, which deflate far better."""
     sizes = sorted({DTYPES[entry.dtype] for entry in entries})
     return {size: [entry for entry in entries if DTYPES[entry.dtype] == size] for size in sizes}
+
+
+def _deflated(exact: dict[Entry, bytes]) -> bytes:
+    planes = (
+        np.frombuffer(b"".join(exact[entry] for entry in alike), np.uint8).reshape(-1, size).T
+        for size, alike in _by_size(exact).items()
+    )
+    return zlib.compress(b"".join(plane.tobytes() for plane in planes), 9)
 
 
 def _inflated(block: memoryview | bytes, entries: list[Entry]) -> dict[Entry, bytes]:
@@ -102,11 +95,9 @@ def _inflated(block: memoryview | bytes, entries: list[Entry]) -> dict[Entry, by
         raise BcdlError("the exact tensors cannot be unpacked") from error
     whole = len(rest) == total and inflater.eof and not inflater.unused_data
     require(whole, "the exact tensors have another length than their shapes")
-    exact: dict[Entry, bytes] = {}
+    exact = dict.fromkeys(entries, b"")
     for size, alike in _by_size(entries).items():
         ends = np.cumsum([entry.nbytes for entry in alike])
         numbers, rest = rest[: ends[-1]].reshape(size, -1).T.ravel(), rest[ends[-1] :]
-        exact |= {
-            e: part.tobytes() for e, part in zip(alike, np.split(numbers, ends), strict=False)
-        }
+        exact.update(zip(alike, map(np.ndarray.tobytes, np.split(numbers, ends[:-1])), strict=True))
     return exact

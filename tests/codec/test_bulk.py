@@ -16,9 +16,9 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from scipy.stats import norm
 
 from bcdl import BcdlError
-from bcdl.codec import ans, bulk, bulk_stream, bulk_v1, numbers
+from bcdl.codec import ans, bulk, bulk_stream, numbers
 from bcdl.codec.bulk_stream import Writer
-from bcdl.codec.coder import Decoder
+from bcdl.codec.version1 import LaneDecoder
 
 TESTS = Path(__file__).parents[1]
 fuzz = SimpleNamespace(**runpy.run_path(str(TESTS.parent / "scripts/fuzz.py")))
@@ -236,8 +236,9 @@ def test_version_1_with_two_planes():
         bytes.fromhex("0080837bb1e4af81cf2cfc1fff887ea9d02c1e21a1042443932e149632"),
         [12383, 8192, 490, 12883],
     )
-    values, rest = bulk_v1.read(Decoder(stream), np.uint16([*words, 7]), 6)
-    assert (values.tolist(), rest.tolist()) == ([0, 1, -1, 128, -32767, 32767], [7])
+    coder = LaneDecoder(stream, np.uint16([*words, 7]))
+    assert coder.in_bulk(np.empty(6)).tolist() == [0, 1, -1, 128, -32767, 32767]
+    assert coder.taken == len(words)
 
 
 def test_a_damaged_file_of_version_1_is_refused_or_predicts():

@@ -15,10 +15,12 @@ from programs import BY_HAND, NAMES, Builder, inputs_for, random_program, residu
 from bcdl import CompressedModel
 from bcdl.codec.coder import SIGMOID, Decoder, Encoder
 from bcdl.codec.file import decode, encode
+from bcdl.codec.state import Entry, Rounded, State
 from bcdl.graph import ops
 from bcdl.graph.interpreter import predict
 from bcdl.graph.program import Signature
 from bcdl.graph.steps import MAX_CODE, code_of, step_of
+from bcdl.graph.weights import Weights
 
 quick = settings(max_examples=25, deadline=None, derandomize=True, database=None)
 magnitudes = st.integers(-32767, 32767) | st.sampled_from([0, 1, -1, 127, -128, 128, -32767, 32767])
@@ -71,6 +73,26 @@ def test_any_steps_and_biases(codes, multiples):
     *step, bias_step = step_of(codes)
     changes = {"step": np.array(step), "bias": multiples * bias_step, "bias_step": float(bias_step)}
     assert_round_trip(one_layer(np.ones((3, 2), np.int32), **changes))
+
+
+@pytest.mark.parametrize("shape", [(5, 96), (5, 24, 2, 2)])
+@pytest.mark.parametrize(
+    "parts",
+    [[(1, 96)], [(5, 3)], [(1, 3)], [(5, 1), (1, 96)]],
+    ids=["each column", "blocks of 32", "32 columns", "rows times columns"],
+)
+def test_steps_along_the_columns(shape, parts):
+    rng = np.random.default_rng(0)
+    step = step_of(sum(rng.integers(-60, 20, part) for part in parts))
+    weights = Weights(rng.integers(-9, 9, shape, np.int32), step, np.float32(range(5)), 1.0)
+    entries = Entry(("weight",), "float32", shape), Entry(("bias",), "float32", (5,))
+    state = State({"weight": Rounded(*entries, False, weights)}, {})
+    read = decode(encode(state).content).model.layers["weight"]
+    assert plain(read) == plain(state.layers["weight"])
+    steps = step[np.arange(5)[:, None] % len(step), np.arange(96) * step.shape[1] // 96]
+    np.testing.assert_array_equal(
+        read.weights.real, np.float32(weights.values * steps.reshape(shape))
+    )
 
 
 def test_every_step_has_its_own_code():

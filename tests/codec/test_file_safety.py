@@ -3,6 +3,7 @@
 import runpy
 import tracemalloc
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ from programs import ACTIVATIONS, Builder, inputs_for, random_program
 import bcdl
 from bcdl.codec import file, numbers
 from bcdl.codec.coder import Encoder
+from bcdl.codec.state import Entry, Rounded, State
 from bcdl.graph import limits, ops
 from bcdl.graph.interpreter import predict
 from bcdl.graph.program import Node, Program, Signature
@@ -94,10 +96,10 @@ def zeros(*shape):
     return Weights(np.broadcast_to(np.int32(0), shape), one, np.zeros(shape[0], np.float32), 1)
 
 
-def forged(write):
+def forged(write, weights_only=False):
     """A file with a valid checksum, whose stream holds whatever `write` codes."""
-    coder = Encoder(file.USUAL_ODDS)
-    coder.flag("weights only", False)
+    coder = Encoder()
+    coder.flag("weights only", weights_only)
     write(coder)
     return fuzz.repaired(file.MAGIC + bytes([file.VERSION]) + coder.finish() + bytes(9))
 
@@ -124,7 +126,8 @@ def test_a_program_past_a_limit_is_refused_before_allocating(limit, monkeypatch)
         file.encode(PAST_A_LIMIT[limit])
     with monkeypatch.context() as unchecked:
         unchecked.setattr(file.table, "within", lambda what, count, limit: count)
-        content = forged(lambda coder: file.table.write(coder, PAST_A_LIMIT[limit]))
+        unchecked.setattr(limits, "check", lambda program: None)
+        content = forged(lambda coder: file.table.code(coder, PAST_A_LIMIT[limit]))
     with allocating_at_most(10**6), pytest.raises(bcdl.FormatError, match=f"{limit}: .* is past"):
         file.decode(content)
 
@@ -158,15 +161,45 @@ def test_a_huge_layer_without_its_bytes_allocates_nothing():
     program = chain((WIDE,), ops.Dense(zeros(256, WIDE)))
 
     def write(coder):
-        file.table.write(coder, program)
-        file.description.code_program(coder, program, file.VERSION)
-        layers = numbers.Numbers(coder)
-        layers._scales(0, program.layers[0].weights, False)
+        file.table.code(coder, program)
+        file.description.code_program(coder, program)
+        weights = program.layers[0].weights
+        usual, _ = numbers._code_steps(coder, weights, False)
+        numbers._code_bias(coder, 0, weights, usual, False)
         coder.flag("modelled", False)
-        layers._bulk(np.zeros((1, 1), np.int32))
+        coder.in_bulk(np.zeros((1, 1), np.int32))
 
     content = forged(write)
     with allocating_at_most(10**6), pytest.raises(bcdl.FormatError, match="bytes end early"):
+        file.decode(content)
+
+
+@pytest.mark.parametrize("alike", [False, True])
+@pytest.mark.parametrize(
+    ("blocks", "message"),
+    [
+        (3, "do not divide"),
+        (1 << 17, "do not divide"),
+        (1 << 39, "do not divide"),
+        (1 << 12, "early"),
+    ],
+)
+def test_forged_counts_of_blocks_allocate_nothing(blocks, message, alike):
+    shape = (1 << 12, 1 << 16)
+    layer = Rounded(Entry(("weight",), "float32", shape), None, False, numbers.blank(shape, 0))
+    row_steps = replace(layer.weights, step=np.ones(shape[0], np.float32))
+
+    def write(coder):
+        file.tensors.code(coder, State({"weight": layer}, {}))
+        numbers._code_steps(coder, row_steps, True)
+        coder.natural("blocks", blocks - 1)
+        coder.flag("alike rows", alike)
+        coder.in_bulk(np.zeros((1, 1 << 12), np.int32))  # which is valid if the rows are alike
+        coder.flag("modelled", False)
+        coder.in_bulk(np.zeros((1, 1), np.int32))
+
+    content = forged(write, weights_only=True)
+    with allocating_at_most(10**6), pytest.raises(bcdl.FormatError, match=message):
         file.decode(content)
 
 

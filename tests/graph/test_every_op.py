@@ -90,7 +90,7 @@ ON_GRID, EIGHTHS = steps.snap(RNG.lognormal(size=100)), RNG.integers(-40, 40, 10
 def test_an_affine_pays_only_for_what_it_holds(scale, shift, most):
     b, coder = Builder(Signature((100,))), Encoder()
     b.add(ops.Affine(*np.float32([scale, shift])), 0)
-    table.write(coder, b.program())
-    ((op, _),) = table.read(Decoder(content := coder.finish())).nodes
+    table.code(coder, b.program())
+    ((op, _),) = table.code(Decoder(content := coder.finish())).nodes
     np.testing.assert_array_equal([op.scale, op.shift], np.float32([scale, shift]), strict=True)
     assert len(content) <= most
