@@ -67,7 +67,7 @@ def check_finite(name: str, array: np.ndarray) -> None:
         )
 
 
-def check_resolution(columns: Iterable[tuple[str, np.ndarray]]) -> None:
+def check_resolution(columns: Iterable[tuple[str | int, np.ndarray]]) -> None:
     """Refuses a column whose values lie too close together, for their size, for float32."""
     for name, values in columns:
         low, high = float(values.min()), float(values.max())

@@ -1,24 +1,25 @@
 """A user's sound clips, with one folder for each class."""
 
-from collections import Counter
 from dataclasses import replace
 from math import log2
 from pathlib import Path
+from statistics import mode
+from typing import Annotated
 
 import numpy as np
-from tqdm import tqdm
+from pydantic import Field
 
-from bcdl.data.arrays import allocate
 from bcdl.data.dataset import Dataset
-from bcdl.data.labelled_files import LabelledFiles
-from bcdl.data.sounds import find_sounds, rate_and_seconds, read_sound
+from bcdl.data.folders import labelled_files
+from bcdl.data.sounds import find_sounds, is_cut, rate_and_seconds, read_sound
+from bcdl.data.splits import assemble
 from bcdl.errors import require
 from bcdl.graph.limits import MAX_CHANNELS
 from bcdl.graph.ops.audio import FRAMES, LogMel
 from bcdl.graph.program import Signature
 from bcdl.tasks import Kind
 
-_RATES = range(1000, 192_001)
+_LOWEST_RATE = 1000
 _HIGHEST_DEFAULT_RATE = 16_000  # speech has little above 8 kHz
 _FRAME_SECONDS, _LONGEST_DEFAULT = 0.032, 10
 _LEVELS = 32  # the floor lies so many doublings of power below what 16 bits can hold
@@ -27,7 +28,7 @@ _LEVELS = 32  # the floor lies so many doublings of power below what 16 bits can
 def load(
     path: str | Path | None,
     seconds: float | None = None,
-    rate: int | None = None,
+    rate: Annotated[int, Field(ge=_LOWEST_RATE, le=192_000)] | None = None,
     bands: int = 16,
     frame: int | None = None,
     hop: int | None = None,
@@ -38,10 +39,10 @@ def load(
     task: Kind | None = None,
     legacy: bool = False,
 ) -> Dataset:
-    """`legacy` takes clips whose ends are missing, as the jobs of versions 1 and 2 did."""
-    found = LabelledFiles.under(path, "audio_folder", find_sounds, "sounds", "wav", group, task)
-    rows = found.divide(val_size, test_size)
-    rates, lengths = zip(*map(rate_and_seconds, found.files["train"]), strict=True)
+    """`legacy` is for stored runs of version 2, which took clips whose ends are missing."""
+    found = labelled_files(path, find_sounds, "sounds", group, task)
+    train, rows = found.files["train"], found.divide(val_size, test_size)
+    rates, lengths = zip(*map(rate_and_seconds, train), strict=True)
     if seconds is None:
         seconds = max(1, round(4 * float(np.quantile(lengths, 0.95)) + 0.4) / 4)
         require(
@@ -50,31 +51,27 @@ def load(
             "say with data.seconds how much of each one's start the model should hear.",
         )
     if rate is None:
-        [(usual, _)] = Counter(rates).most_common(1)
-        rate = min(max(usual, _RATES[0]), _HIGHEST_DEFAULT_RATE)
+        rate = min(max(mode(rates), _LOWEST_RATE), _HIGHEST_DEFAULT_RATE)
     front_end = _front_end(rate, frame, hop, bands)
     require(
         front_end.frame <= seconds * rate <= MAX_CHANNELS,
         f"data.seconds={seconds} must be from {front_end.frame / rate:g}, which is one frame, to "
         f"{MAX_CHANNELS // rate} at this sample rate.",
     )
-    samples, inputs, cut = round(seconds * rate), {}, []
-    for split, paths in found.files.items():
-        inputs[split] = allocate((len(paths), samples), np.int16)
-        for row, file in enumerate(tqdm(paths, f"Reading {split}", leave=False, disable=None)):
-            inputs[split][row], was_cut = read_sound(file, rate, samples, legacy)
-            cut += [file] * was_cut
-    if cut:
-        found.notes.append(
-            f"{len(cut):,} of {sum(map(len, inputs.values())):,} clips, such as {cut[0]}, are "
-            f"longer than data.seconds={seconds:g}, and lose their ends."
+    samples, notes = round(seconds * rate), found.notes
+    inputs = found.decode(lambda clip: read_sound(clip, rate, samples, legacy), (samples,), "int16")
+    clips = [file for paths in found.files.values() for file in paths]
+    if cut := [file for file in clips if is_cut(file, rate, samples)]:
+        notes.append(
+            f"{len(cut):,} of {len(clips):,} clips, such as {cut[0]}, are longer than "
+            f"data.seconds={seconds:g}, and lose their ends."
         )
-    dataset = found.assemble(inputs, Signature((samples,), rate=rate), rows, limit)
-    return replace(dataset, front_end=front_end)
+    signature = Signature((samples,), rate=rate)
+    data = assemble(inputs, found.targets, signature, rows, limit, found.groups, notes)
+    return replace(data, front_end=front_end)
 
 
 def _front_end(rate: int, frame: int | None, hop: int | None, bands: int) -> LogMel:
-    require(rate in _RATES, f"data.rate={rate} must be from {_RATES[0]} to {_RATES[-1]}, or null.")
     if frame is None:
         frame = min(FRAMES, key=lambda size: abs(log2(size / rate / _FRAME_SECONDS)))
     require(

@@ -5,27 +5,24 @@ Images are filled from their own edges, so pixels may be on any scale, and any b
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from math import inf, radians
-from typing import ClassVar
+from math import radians
+from typing import Annotated, ClassVar
 
 import torch
 import torch.nn.functional as F
+from pydantic import Field
 from torch import Tensor
 
 from bcdl.errors import require
 from bcdl.graph.program import Signature
+
+Share = Annotated[float, Field(ge=0, lt=1)]
 
 _SHORTEST_CLIP = 256  # samples; a shorter row is more likely to be features
 
 
 class Augmentation(ABC):
     name: ClassVar[str]
-    _bounds: ClassVar[dict[str, float]]  # each option is at least 0, and below this
-
-    def __post_init__(self) -> None:
-        for key, bound in self._bounds.items():
-            value, below = getattr(self, key), f" and below {bound}" * (bound < inf)
-            require(0 <= value < bound, f"augment.{key} must be 0 or more{below}, not {value}.")
 
     @abstractmethod
     def __call__(self, x: Tensor) -> Tensor: ...
@@ -44,13 +41,12 @@ class Augmentation(ABC):
 class Affine(Augmentation):
     """Turns, scales, shears and shifts each image."""
 
-    degrees: float = 10.0
-    scale: float = 0.1
-    shear: float = 0.1
-    shift: float = 0.07
+    degrees: Annotated[float, Field(ge=0, lt=360)] = 10.0
+    scale: Share = 0.1
+    shear: Share = 0.1
+    shift: Share = 0.07
 
     name = "affine"
-    _bounds: ClassVar = {"degrees": 360, "scale": 1, "shear": 1, "shift": 1}
 
     def __call__(self, x: Tensor) -> Tensor:
         angle, zoom, slant, right, down = _within_one(x, 5)
@@ -69,11 +65,10 @@ class Affine(Augmentation):
 class CropFlip(Augmentation):
     """Shifts each image by whole pixels, and mirrors half of them from left to right."""
 
-    padding: int = 4
+    padding: Annotated[int, Field(ge=0)] = 4
     flip: bool = True
 
     name = "crop_flip"
-    _bounds: ClassVar = {"padding": inf}
 
     def __call__(self, x: Tensor) -> Tensor:
         for axis in (2, 3):
@@ -100,13 +95,12 @@ class CropFlip(Augmentation):
 class Audio(Augmentation):
     """Plays each clip earlier or later, faster or slower, and louder or softer, with some noise."""
 
-    shift: float = 0.05
-    speed: float = 0.1
-    decibels: float = 10.0
-    noise: float = 0.05
+    shift: Share = 0.05
+    speed: Share = 0.1
+    decibels: Annotated[float, Field(ge=0, lt=100)] = 10.0
+    noise: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.05
 
     name = "audio"
-    _bounds: ClassVar = {"shift": 1, "speed": 1, "decibels": 100, "noise": inf}
 
     def __call__(self, x: Tensor) -> Tensor:
         clips, length = x.reshape(len(x), -1, x.shape[-1]), x.shape[-1]

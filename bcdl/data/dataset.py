@@ -22,7 +22,6 @@ class Dataset:
     outputs: int  # that a net needs; 0 if the data has no labels, and the user did not say
     fingerprint: str  # changes whenever the data does
     notes: tuple[str, ...] = ()  # what the user should know about how the data was read
-    standardise: bool | None = None  # as the user asked; see bcdl.nets.standardised
     front_end: LogMel | None = None  # what sound goes through before it reaches a net
 
     @property

@@ -2,10 +2,10 @@
 
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.client import HTTPException
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from filelock import FileLock
@@ -16,7 +16,7 @@ from bcdl.data.dataset import Dataset
 from bcdl.data.labels import Targets
 from bcdl.data.splits import assemble, divide
 from bcdl.errors import BcdlError
-from bcdl.graph.program import Layout, Signature
+from bcdl.graph.program import Signature
 from bcdl.tasks.task import Task
 
 _TIMEOUT_SECONDS = 30
@@ -24,69 +24,54 @@ _TIMEOUT_SECONDS = 30
 _UNREADABLE = (OSError, RuntimeError, ValueError, EOFError, AssertionError, KeyError)
 
 
-class _Source(NamedTuple):
-    reader: Any
-    folder: Path  # where the archives belong
-    archives: dict[str, str]  # the MD5 of each, by its address
-
-
 def fashion_mnist(root: str | Path, val_size: float = 5000, limit: int | None = None) -> Dataset:
-    return _load(_like_mnist(datasets.FashionMNIST, root), root, "grey", val_size, limit)
+    return _load(datasets.FashionMNIST, Path(root).expanduser(), val_size, limit)
 
 
 def kmnist(root: str | Path, val_size: float = 5000, limit: int | None = None) -> Dataset:
-    return _load(_like_mnist(datasets.KMNIST, root), root, "grey", val_size, limit)
+    return _load(datasets.KMNIST, Path(root).expanduser(), val_size, limit)
 
 
 def cifar10(root: str | Path, val_size: float = 5000, limit: int | None = None) -> Dataset:
-    reader = datasets.CIFAR10
-    source = _Source(reader, Path(root).expanduser(), {reader.url: reader.tgz_md5})
-    return _load(source, root, "channels_last", val_size, limit)
+    return _load(datasets.CIFAR10, Path(root).expanduser(), val_size, limit)
 
 
-def _like_mnist(reader: Any, root: str | Path) -> _Source:
-    archives = {reader.mirrors[0] + name: md5 for name, md5 in reader.resources}
-    return _Source(reader, Path(root).expanduser() / reader.__name__ / "raw", archives)
-
-
-def _load(
-    source: _Source, root: str | Path, layout: Layout, val_size: float, limit: int | None
-) -> Dataset:
-    root = Path(root).expanduser()
-    parts = _read(source, root) or _fetch(source, root)
+def _load(reader: Any, root: Path, val_size: float, limit: int | None) -> Dataset:
+    try:
+        parts = _read(reader, root)
+    except _UNREADABLE:
+        parts = _fetch(reader, root)
     inputs = {split: np.ascontiguousarray(part.data) for split, part in parts.items()}
     labels = {split: np.asarray(part.targets) for split, part in parts.items()}
-    names = tuple(parts["train"].classes)
+    names, shape = tuple(parts["train"].classes), inputs["train"].shape[1:]
     targets = Targets(labels, Task(names=names), len(names))
-    signature = Signature(inputs["train"].shape[1:], layout, True)
-    return assemble(inputs, targets, signature, divide(targets, val_size, evenly=False), limit)
+    signature = Signature(shape, "grey" if len(shape) == 2 else "channels_last", pixels=True)
+    return assemble(inputs, targets, signature, divide(targets, val_size), limit)
 
 
-def _read(source: _Source, root: Path) -> dict[str, Any]:
-    """Both splits, or nothing if a file is missing or damaged."""
-    try:
-        return {split: source.reader(root, train=split == "train") for split in ("train", "test")}
-    except _UNREADABLE:
-        return {}
+def _read(reader: Any, root: Path) -> dict[str, Any]:
+    return {split: reader(root, train=split == "train") for split in ("train", "test")}
 
 
-def _fetch(source: _Source, root: Path) -> dict[str, Any]:
+def _fetch(reader: Any, root: Path) -> dict[str, Any]:
     """Unlike `download=True`, this has a timeout, repairs files, and runs once in a sweep."""
+    if reader is datasets.CIFAR10:
+        folder, archives = root, {reader.url: reader.tgz_md5}
+    else:
+        folder = root / reader.__name__ / "raw"
+        archives = {reader.mirrors[0] + name: md5 for name, md5 in reader.resources}
     try:
-        source.folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(source.folder / ".download.lock"), _timeout():
-            if parts := _read(source, root):  # another job held the lock, and did the work
-                return parts
-            for address, md5 in source.archives.items():
-                download_and_extract_archive(address, source.folder, md5=md5)
-            if parts := _read(source, root):
-                return parts
-            raise RuntimeError("the unpacked files cannot be read")
+        with FileLock(folder / ".download.lock"), _timeout():
+            with suppress(*_UNREADABLE):  # another job may have held the lock, and done the work
+                return _read(reader, root)
+            for address, md5 in archives.items():
+                download_and_extract_archive(address, folder, md5=md5)
+            return _read(reader, root)
     except (*_UNREADABLE, HTTPException) as error:
         raise BcdlError(
-            f"{source.reader.__name__} is missing or damaged under {root}, and fetching it "
-            f"failed: {error}. Set data.root to a folder that has it, or put these files, still "
-            f"packed, in {source.folder}:\n  " + "\n  ".join(source.archives)
+            f"{reader.__name__} is missing or damaged under {root}, and fetching it failed: "
+            f"{error}. Set data.root to a folder that has it, or put these files, still packed, "
+            f"in {folder}:\n  " + "\n  ".join(archives)
         ) from error
 
 

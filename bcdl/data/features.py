@@ -1,18 +1,19 @@
 """Which of a table's columns become inputs, and the slips that would spoil them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import polars as pl
 
-from bcdl.data.columns import likeness
+from bcdl.data.columns import likeness, respelled, tidy
 from bcdl.data.numbers import holds_numbers
-from bcdl.data.table import Table
+from bcdl.data.table import Table, check_size
 from bcdl.data.wording import listed
 from bcdl.errors import BcdlError, require
+from bcdl.graph.program import Column, Signature
 
-MAX_CATEGORIES = 200  # unless data.categorical names the column
+_MOST_CATEGORIES = 200  # unless data.categorical names the column
 _LEAST_ROWS = 20  # in fewer, values may all differ by chance
 _LONGEST_CATEGORY = 200  # characters
 _INDEX = re.compile(r"Unnamed: \d+(\.\d+)?")  # pandas' name for an index that it has read back
@@ -20,8 +21,9 @@ _ID = re.compile(r"(?i:(^|[\W_])(id|idx|index|row|no|nr)\.?$|^id[\W_])|[a-z]I[dD
 _WITH_UNIT = r"^[-+]?\d[\d.,]* ?[\p{L}°][\p{L}°/.]{0,11}[23²³]?$|^[A-Z]{3} \d[\d.,]*$"
 
 
-def why_useless(name: str, cells: pl.Series, legacy: bool) -> str | None:
+def why_useless(tables: Mapping[str, Table], name: str, legacy: bool) -> str | None:
     """The reason, if a column is blank or just tells the rows apart."""
+    cells = pl.concat([table.column(name) for table in tables.values() if name in table.names])
     if cells.null_count() == len(cells):
         return "it is empty"
     if _INDEX.fullmatch(name):
@@ -31,7 +33,7 @@ def why_useless(name: str, cells: pl.Series, legacy: bool) -> str | None:
         if different == 1 < len(cells):
             return "every row has the same text"
         rare = not legacy and _LEAST_ROWS < different > len(cells) / _LEAST_ROWS
-        if rare or different > MAX_CATEGORIES or 2 * different > max(len(cells), _LEAST_ROWS):
+        if rare or different > _MOST_CATEGORIES or 2 * different > max(len(cells), _LEAST_ROWS):
             return (
                 f"it holds {different:,} different texts, as names, ids and free text do. "
                 "To make each an input, name it in data.categorical"
@@ -60,7 +62,40 @@ def check_no_units(table: Table, name: str) -> None:
         )
 
 
-def check_categories(table: Table, name: str) -> None:
+def texts_in(tables: Mapping[str, Table], name: str, exact: bool) -> dict[str, np.ndarray]:
+    """As objects, since an array of strings would give every row the room of the longest.
+
+    Unless `exact`, the spellings of one word become one.
+    """
+    texts = {}
+    for split, table in tables.items():
+        cells = table.filled(name)
+        texts[split] = cells.replace({cell: tidy(cell) for cell in cells.unique()}).to_numpy()
+    if exact:
+        return texts
+    _check_categories(tables["train"], name)
+    return respelled(texts)
+
+
+def signature_of(
+    names: Sequence[str], values: Mapping[str, np.ndarray], rows: np.ndarray, texts: Sequence[str]
+) -> Signature:
+    """A column's categories are those in the training `rows`. `texts` may have any number."""
+    columns = []
+    for name in names:
+        categories = sorted({*values[name][rows]}) if values[name].dtype == object else []
+        require(
+            name in texts or len(categories) <= _MOST_CATEGORIES,
+            f"Column {name!r} holds {len(categories):,} different texts, each of which would be an "
+            "input. Leave it out of data.features, or name it in data.categorical.",
+        )
+        columns.append(Column(name, tuple(categories)))
+    inputs = sum(len(column.categories) or 1 for column in columns)
+    check_size("With a column for each category, the table", inputs, len(values[names[0]]))
+    return Signature((inputs,), columns=tuple(columns))
+
+
+def _check_categories(table: Table, name: str) -> None:
     cells = table.column(name)
     for row in (cells.str.len_chars() > _LONGEST_CATEGORY).arg_true()[:1]:
         raise BcdlError(f"{table.place(row, name)}: this is free text, not a category. Correct it.")
@@ -85,6 +120,5 @@ def check_no_totals(table: Table, numbers: Sequence[np.ndarray]) -> None:
         sums += largest & (np.abs(values.sum() - 2 * values[ends]) <= 1e-3 * own)
     require(
         sums.max() < len(numbers) / 2,
-        f"{table.path}, line {table.lines[ends[sums.argmax()]]}: this row holds totals, not an "
-        "example. Delete it.",
+        f"{table.place(ends[sums.argmax()])}: this row holds totals, not an example. Delete it.",
     )

@@ -1,30 +1,73 @@
-"""Which of a user's folders are splits, and which are classes."""
+"""Data sets of one file for each example: which folders are splits, and which are classes."""
 
 import os
 import re
 import unicodedata
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from tqdm import tqdm
 
+from bcdl.data.arrays import allocate
 from bcdl.data.columns import Warn
+from bcdl.data.holding_out import by_groups
 from bcdl.data.images import entries
-from bcdl.data.splits import SPLIT_NAMES
+from bcdl.data.labels import Targets, read_targets
+from bcdl.data.splits import SPLIT_NAMES, Arrays, divide
 from bcdl.data.wording import listed, words
-from bcdl.errors import require
+from bcdl.errors import BcdlError, require
+from bcdl.tasks import Kind
 
 Finder = Callable[[Path], list[Path]]  # the examples in a folder, at any depth
 Folders = dict[Path, list[Path]]  # the examples in each
 
 
-def class_folders(
-    root: Path, find: Finder, things: str, suffix: str, warn: Warn
-) -> tuple[dict[str, list[Path]], dict[str, np.ndarray]]:
-    """For each ready-made split, or else for all as "train", the files and a column of classes."""
+class LabelledFiles(NamedTuple):
+    files: dict[str, list[Path]]  # by the split whose folder holds them
+    targets: Targets
+    groups: Arrays
+    notes: list[str]
+
+    def divide(self, val_size: float, test_size: float) -> dict[str, np.ndarray]:
+        return divide(self.targets, val_size, test_size, by_groups(self.targets, self.groups))
+
+    def decode(
+        self, read: Callable[[Path], np.ndarray], shape: tuple[int, ...], dtype: str
+    ) -> Arrays:
+        inputs = {}
+        for split, paths in self.files.items():
+            inputs[split] = allocate((len(paths), *shape), dtype)
+            for row, file in enumerate(tqdm(paths, f"Reading {split}", leave=False, disable=None)):
+                inputs[split][row] = read(file).reshape(shape)
+        return inputs
+
+
+def labelled_files(
+    path: str | Path | None, find: Finder, things: str, group: str | None, task: Kind | None
+) -> LabelledFiles:
+    """`things` names the files in messages."""
+    if path is None or not (root := Path(path).expanduser()).is_dir():
+        raise BcdlError(f"There is no folder {path or 'given'}. Set data.path=FOLDER, of classes.")
+    require(
+        task not in ("regression", "multilabel"),
+        f"A folder gives its {things} one class each. For task={task}, use data=npz.",
+    )
+    files, labels, notes = {}, {}, list[str]()
+    for split, folders in _classes(root, find, things, notes.append).items():
+        files[split] = [file for found in folders.values() for file in found]
+        classes = np.repeat([*map(_class_name, folders)], [*map(len, folders.values())])
+        labels[split] = classes[:, None]
+    targets = read_targets(labels, task, lambda split, row: str(files[split][row]))
+    groups = {split: _groups(group, paths) for split, paths in files.items() if group}
+    return LabelledFiles(files, targets, groups, notes)
+
+
+def _classes(root: Path, find: Finder, things: str, warn: Warn) -> dict[str, Folders]:
+    """The class folders of each ready-made split, or else all as "train"."""
     top = _inside(root, find)
-    layout = f"cat/1.{suffix}"
-    require(top, f"{root} has no folders of {things}. Put each class in its own: {layout}, ...")
+    require(top, f"{root} has no folders of {things}. Put each class in its own: cat/, dog/, ...")
     named = _split_folders(list(top), find)
     # A folder "train" without classes of its own is a class: the kind that runs on rails.
     if "train" not in named or not _inside(named["train"], find):
@@ -37,35 +80,30 @@ def class_folders(
         require(
             len(named) < len(top),
             f"{root} is split into {listed(folder.name for folder in top)}, but has no train "
-            f"folder with a folder for each class. Lay it out as train/{layout}, test/{layout}.",
+            "folder with a folder for each class. Lay it out as train/cat/, test/cat/, ...",
         )
         if shared := _shared(list(top), find):
             warn(
                 f"The classes are {listed(folder.name for folder in top)}, though each holds "
                 f"{listed(sorted(shared))}. If they are splits, call them train, val and test."
             )
-        splits = {"train": top}
-    else:
-        require(
-            len(named) > 1 or len(top) == 1,
-            f"{named['train']} could be a class beside the other folders, or the training split. "
-            "Rename it if it is a class. Otherwise call the other splits val and test, or use "
-            f"data.path={named['train']}.",
-        )
-        splits = {split: _inside(folder, find) for split, folder in named.items()}
-        if unused := [folder.name for folder in top if folder not in named.values()]:
-            warn(f"These folders are not train, val or test, and are left out: {listed(unused)}.")
-    files, labels = {}, {}
+        return {"train": top}
+    require(
+        len(named) > 1 or len(top) == 1,
+        f"{named['train']} could be a class beside the other folders, or the training split. "
+        "Rename it if it is a class. Otherwise call the other splits val and test, or use "
+        f"data.path={named['train']}.",
+    )
+    if unused := [folder.name for folder in top if folder not in named.values()]:
+        warn(f"These folders are not train, val or test, and are left out: {listed(unused)}.")
+    splits = {split: _inside(folder, find) for split, folder in named.items()}
     for split, folders in splits.items():
         require(
             folders,
-            f"The {things} in {named.get(split)} are in no class folders, so they have no labels. "
-            f"Sort them, or use data.path={named.get('train')} to hold a part of that out instead.",
+            f"The {things} in {named[split]} are in no class folders, so they have no labels. "
+            f"Sort them, or use data.path={named['train']} to hold a part of that out instead.",
         )
-        files[split] = [file for found in folders.values() for file in found]
-        classes = np.repeat([*map(_class_name, folders)], [*map(len, folders.values())])
-        labels[split] = classes[:, None]
-    return files, labels
+    return splits
 
 
 def _split_folders(top: list[Path], find: Finder) -> dict[str, Path]:
@@ -106,3 +144,21 @@ def _inside(parent: Path, find: Finder) -> Folders:
 def _class_name(folder: Path) -> str:
     """Valid Unicode, and composed: macOS stores an accent apart from its letter."""
     return unicodedata.normalize("NFC", os.fsencode(folder.name).decode(errors="backslashreplace"))
+
+
+def _groups(pattern: str, files: list[Path]) -> np.ndarray:
+    """What the pattern's first brackets match in each file's name, or else all that it matches."""
+    try:
+        compiled = re.compile(pattern)
+    except re.error as error:
+        raise BcdlError(f"data.group={pattern} is no regular expression: {error}.") from error
+    groups = []
+    for file in files:
+        match = compiled.search(file.name)
+        groups.append(match and match[min(1, compiled.groups)])
+        require(
+            groups[-1],
+            f"data.group={pattern} finds no group in the name of {file}. Give a regular expression "
+            "that fits every name, such as ^[^_]+ for all before the first underscore.",
+        )
+    return np.array(groups)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from bcdl.data.blocks import ordered
 from bcdl.data.columns import Warn
+from bcdl.data.holding_out import ordered
 from bcdl.data.numbers import are_flags, holds_numbers
 from bcdl.data.table import Table
 from bcdl.data.wording import words
@@ -40,7 +40,7 @@ class Identifiers:
     """Those among some of a table's columns."""
 
     def __init__(self, table: Table, names: Sequence[str]) -> None:
-        named = {n: table.column(n) for n in names if n and len(table.positions[n]) == 1}
+        named = {name: table.column(name) for name in names if name in table.distinct}
         self.clocks = {n: c for n, c in named.items() if _is_clock(n, c, len(table.names) - 1)}
         self.people = {n: c for n, c in named.items() if n not in self.clocks and _identifies(n, c)}
 

@@ -1,15 +1,15 @@
 """A user's images, with one folder for each class."""
 
-from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
-from tqdm import tqdm
+from pydantic import PositiveInt
 
-from bcdl.data.arrays import allocate
 from bcdl.data.dataset import Dataset
+from bcdl.data.folders import labelled_files
 from bcdl.data.images import deep_range, find_images, measure, read_image
-from bcdl.data.labelled_files import LabelledFiles
+from bcdl.data.splits import assemble
 from bcdl.errors import require
 from bcdl.graph.program import Signature
 from bcdl.tasks import Kind
@@ -22,28 +22,24 @@ _LONGEST_DEFAULT_SIDE = 64
 
 def load(
     path: str | Path | None,
-    size: int | Sequence[int] | None = None,
-    channels: int | None = None,
+    size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None,
+    channels: Literal[1, 3] | None = None,
     val_size: float = 0.1,
     test_size: float = 0.1,
     limit: int | None = None,
     group: str | None = None,
     task: Kind | None = None,
 ) -> Dataset:
-    found = LabelledFiles.under(path, "image_folder", find_images, "images", "jpg", group, task)
-    files, rows = found.files, found.divide(val_size, test_size)
-    shape = _shape(files["train"], size, channels)
+    found = labelled_files(path, find_images, "images", group, task)
+    train, rows = found.files["train"], found.divide(val_size, test_size)
+    shape = _shape(train, size, channels)
     if shape[2] == 1:
-        signature = Signature(shape[:2], "grey", True)
+        signature = Signature(shape[:2], "grey", pixels=True)
     else:
-        signature = Signature(shape, "channels_last", True)
-    inputs = {}
-    for split, paths in files.items():
-        inputs[split] = allocate((len(paths), *signature.shape), np.uint8)
-        for row, file in enumerate(tqdm(paths, f"Reading {split}", leave=False, disable=None)):
-            inputs[split][row] = read_image(file, *shape).reshape(signature.shape)
-    found.notes.extend(_depth_notes(files["train"], inputs["train"]))
-    return found.assemble(inputs, signature, rows, limit)
+        signature = Signature(shape, "channels_last", pixels=True)
+    inputs = found.decode(lambda file: read_image(file, *shape), signature.shape, "uint8")
+    notes = found.notes + _depth_notes(train, inputs["train"])
+    return assemble(inputs, found.targets, signature, rows, limit, found.groups, notes)
 
 
 def _depth_notes(paths: list[Path], pixels: np.ndarray) -> list[str]:
@@ -64,16 +60,10 @@ def _depth_notes(paths: list[Path], pixels: np.ndarray) -> list[str]:
 
 
 def _shape(
-    paths: list[Path], size: int | Sequence[int] | None, channels: int | None
+    paths: list[Path], size: int | tuple[int, int] | None, channels: int | None
 ) -> tuple[int, int, int]:
     """Height, width and channels: as given, or else as the training images suggest."""
-    require(channels in (None, 1, 3), f"data.channels={channels} must be 1, 3 or null.")
-    sides = list(size) if isinstance(size, Sequence) else [size, size]
-    require(
-        size is None or (len(sides) == 2 and all(isinstance(n, int) and n > 0 for n in sides)),
-        f"data.size={size} must be a number of pixels, or [height,width], or null.",
-    )
-    height, width = sides
+    height, width = (size, size) if isinstance(size, int) else size or (0, 0)
     if height and width and channels:
         return height, width, channels
     measured = np.array([measure(path) for path in paths])

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from bcdl.errors import BcdlError, require
 
@@ -18,16 +18,7 @@ _SUFFIXES = {
     *(".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"),
 }
 _STRAY = (".", "__MACOSX", "@eaDir")  # hidden files, and what Finder and Synology leave behind
-_TURNS = {  # what sets an image of each EXIF orientation upright
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-_QUARTER_TURNS = (5, 6, 7, 8)
+_QUARTER_TURNS = (5, 6, 7, 8)  # among the EXIF orientations
 
 
 def entries(folder: Path) -> list[Path]:
@@ -68,9 +59,10 @@ def read_image(path: Path, height: int, width: int, channels: int) -> np.ndarray
         side = 2 * max(height, width)
         file.draft(None, (side, side))  # a large JPEG decodes far faster at a smaller scale
         file.load()  # which already turns a TIFF
-        # `exif_transpose` also writes the other fields again, and fails if one is malformed.
-        turn = _TURNS.get(file.getexif().get(ExifTags.Base.Orientation, 1))
-        image = _eight_bit(file if turn is None else file.transpose(turn))
+        file.getexif()
+        file.info.pop("exif", None)  # or it is written again, which fails on a malformed field
+        ImageOps.exif_transpose(file, in_place=True)
+        image = _eight_bit(file)
         if image.has_transparency_data and MODES[channels] != "RGBA":
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))

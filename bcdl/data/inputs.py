@@ -1,8 +1,7 @@
 """Unlabelled inputs for a finished model. No torch is needed."""
 
 import warnings
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 from math import prod
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from bcdl.errors import BcdlError, require
 from bcdl.graph.program import Signature
 
 Batch = tuple[list[str], np.ndarray]
+Named = tuple[list[str], Callable[[slice], np.ndarray]]  # examples, and what reads some of them
 TABLE_SUFFIXES = (".csv", ".tsv")
 _BATCH_SIZE = 128
 
@@ -32,22 +32,21 @@ def read_inputs(
         path.exists(),
         f"There is no file or folder {path}. Give an image, WAV, folder, .csv or .npy.",
     )
-    require(
-        path.suffix.lower() != ".npz",
-        f"{path} may hold several arrays. Save the one to predict with numpy.save, as .npy.",
-    )
-    if path.suffix.lower() == ".npy" and not path.is_dir():
-        return _array(path, signature)
-    if signature.rate:
-        return _sounds(path, signature, warn)
-    if signature.columns or path.suffix.lower() in TABLE_SUFFIXES:
-        return _table(path, signature, warn, decimal)
-    return _images(path, find_images(path) if path.is_dir() else [path], signature)
+    suffix = "" if path.is_dir() else path.suffix.lower()
+    require(suffix != ".npz", f"{path} may hold several arrays. Save one with numpy.save, as .npy.")
+    if suffix == ".npy":
+        names, read = _array(path, signature)
+    elif signature.rate:
+        names, read = _sounds(path, signature, warn)
+    elif signature.columns or suffix in TABLE_SUFFIXES:
+        names, read = _table(path, signature, warn, decimal)
+    else:
+        names, read = _images(path, signature)
+    batches = (slice(start, start + _BATCH_SIZE) for start in range(0, len(names), _BATCH_SIZE))
+    return ((names[rows], read(rows).reshape(-1, *signature.shape)) for rows in batches)
 
 
-def _table(
-    path: Path, signature: Signature, warn: Warn, decimal: Decimal | None
-) -> Iterator[Batch]:
+def _table(path: Path, signature: Signature, warn: Warn, decimal: Decimal | None) -> Named:
     from bcdl.data.numbers import read_numbers  # polars is slow to import
     from bcdl.data.table import read_table
 
@@ -57,34 +56,29 @@ def _table(
         f"This model was not trained on a table, so it knows no names for the columns of {path}. "
         f"Give an .npy file of examples of the shape {signature.shape}.",
     )
-    require(not path.is_dir(), f"This model takes a table, and {path} is a folder. Name one file.")
     table = read_table(path, [column.name for column in columns])
     texts = {name: table.filled(name).to_numpy() for name, categories in columns if categories}
     numeric = [name for name, _ in columns if name not in texts]
-    numbers = read_numbers(replace(table, witnesses=numeric), numeric, decimal)
-    examples = matrix(columns, texts | numbers, warn)
-    for start in range(0, len(examples), _BATCH_SIZE):
-        rows = slice(start, start + _BATCH_SIZE)
-        yield [f"{path}:{line}" for line in table.lines[rows]], examples[rows]
+    examples = matrix(columns, texts | read_numbers(table, numeric, decimal), warn)
+    return [f"{path}:{line}" for line in table.lines], examples.__getitem__
 
 
-def _sounds(source: Path, signature: Signature, warn: Warn) -> Iterator[Batch]:
-    from bcdl.data.sounds import check_heard, find_sounds, read_sound  # needs libsndfile
+def _sounds(source: Path, signature: Signature, warn: Warn) -> Named:
+    from bcdl.data.sounds import check_heard, find_sounds, is_cut, read_sound  # needs libsndfile
 
     paths = find_sounds(source) if source.is_dir() else [source]
     require(paths, f"This model takes sound, and there are no WAV files in {source}.")
-    rate, samples, cut = signature.rate, signature.shape[0], []
-    for start in range(0, len(paths), _BATCH_SIZE):
-        read = {str(p): read_sound(p, rate, samples) for p in paths[start : start + _BATCH_SIZE]}
-        for name in (name for name, (_, was_cut) in read.items() if was_cut):
-            check_heard(Path(name), samples / rate)
-            cut.append(name)
-        yield [*read], np.stack([clip for clip, _ in read.values()])
-    if cut:
+    rate, samples = signature.rate, signature.shape[0]
+    if cut := [path for path in paths if is_cut(path, rate, samples)]:
+        for path in cut:
+            check_heard(path, samples / rate)
         warn(f"The model hears only the first {samples / rate:g} s of {listed(cut)}.")
+    names = [str(path) for path in paths]
+    return names, lambda rows: np.stack([read_sound(path, rate, samples) for path in paths[rows]])
 
 
-def _images(source: Path, paths: list[Path], signature: Signature) -> Iterator[Batch]:
+def _images(source: Path, signature: Signature) -> Named:
+    paths = find_images(source) if source.is_dir() else [source]
     require(paths, f"There are no images in {source}.")
     shape = signature.net_shape
     require(
@@ -94,15 +88,15 @@ def _images(source: Path, paths: list[Path], signature: Signature) -> Iterator[B
         "prepared as the training data was.",
     )
     channels, height, width = shape
-    for start in range(0, len(paths), _BATCH_SIZE):
-        batch = paths[start : start + _BATCH_SIZE]
-        images = np.stack([read_image(path, height, width, channels) for path in batch])
-        if signature.layout == "plain":
-            images = np.moveaxis(images, -1, 1)
-        yield [str(path) for path in batch], images.reshape(len(batch), *signature.shape)
+
+    def read(rows: slice) -> np.ndarray:
+        images = np.stack([read_image(path, height, width, channels) for path in paths[rows]])
+        return np.moveaxis(images, -1, 1) if signature.layout == "plain" else images
+
+    return [str(path) for path in paths], read
 
 
-def _array(path: Path, signature: Signature) -> Iterator[Batch]:
+def _array(path: Path, signature: Signature) -> Named:
     try:
         array = np.lib.format.open_memmap(path, "r")
     except (OSError, ValueError, EOFError) as error:
@@ -123,10 +117,8 @@ def _array(path: Path, signature: Signature) -> Iterator[Batch]:
         f"This model takes pixels from 0 to 255, and no value in {path} is above 1. "
         "Save the pixels unscaled.",
     )
-    for start in range(0, len(examples), _BATCH_SIZE):
-        batch = examples[start : start + _BATCH_SIZE]
-        names = [f"{path}[{row}]" for row in range(start, start + len(batch))]
-        yield [str(path)] if single else names, batch.reshape(len(batch), *signature.shape)
+    names = [str(path)] if single else [f"{path}[{row}]" for row in range(len(examples))]
+    return names, examples.__getitem__
 
 
 def _fits(shape: tuple[int, ...], signature: Signature) -> bool:

@@ -69,7 +69,7 @@ def read_targets(
         remedy = "Classes are whole numbers or text. For a quantity, use task=regression."
         _check(labels, _whole, place, remedy)
         labels = {split: y.astype(np.int64) for split, y in labels.items()}
-    targets = number_classes({split: y.ravel() for split, y in labels.items()})
+    targets = _numbered({split: y.ravel() for split, y in labels.items()})
     if kind == "classification":
         return targets._replace(notes=notes)
     require(
@@ -80,7 +80,7 @@ def read_targets(
     return Targets(targets.values, Task(kind, targets.task.names), 1)
 
 
-def number_classes(labels: Mapping[str, np.ndarray]) -> Targets:
+def _numbered(labels: Mapping[str, np.ndarray]) -> Targets:
     """Numbers the classes of the "train" split in sorted order, as torchvision does."""
     names = tuple(map(str, np.unique(labels["train"])))
     require(len(names) > 1, f"Every training example has the class {names[0]!r}. Give two or more.")
@@ -157,7 +157,7 @@ def _check(
 ) -> None:
     for split, y in labels.items():
         for row, column in np.argwhere(~valid(y))[:1]:
-            raise BcdlError(f"{place(split, row)} is {y[row, column]}. {remedy}")
+            raise BcdlError(f"The target at {place(split, row)} is {y[row, column]}. {remedy}")
 
 
 def _whole(y: np.ndarray) -> np.ndarray:

@@ -16,4 +16,4 @@ def load(val_size: float = 5000, limit: int | None = None) -> Dataset:
         inputs = {split: file[f"x_{split}"] for split in ("train", "test")}
         targets = Targets({split: file[f"y_{split}"] for split in inputs}, Task(), 10)
     signature = Signature((28, 28), "grey", pixels=True)
-    return assemble(inputs, targets, signature, divide(targets, val_size, evenly=False), limit)
+    return assemble(inputs, targets, signature, divide(targets, val_size), limit)

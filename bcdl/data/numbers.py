@@ -1,6 +1,7 @@
 """Numbers as tables write them. What could be read in two ways is refused."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import polars as pl
@@ -37,10 +38,13 @@ def holds_numbers(cells: pl.Series) -> bool:
 
 
 def read_numbers(
-    table: Table, names: Sequence[str], decimal: Decimal | None = None
+    table: Table, names: Sequence[str], decimal: Decimal | None, others: Iterable[str] = ()
 ) -> dict[str, np.ndarray]:
-    """These columns in float64. true and yes are 1, and false and no are 0."""
-    mark = _MARKS[decimal] if decimal else _decimal_mark(table, names)
+    """These columns in float64. true and yes are 1, and false and no are 0.
+
+    The `others` may show which mark is the decimal one, where these leave it open.
+    """
+    mark = _MARKS[decimal] if decimal else _decimal_mark(table, names, others)
     return {name: _numbers(table, name, mark, certain=bool(decimal)) for name in names}
 
 
@@ -50,7 +54,7 @@ def are_flags(cells: pl.Series) -> bool:
     return bool(cells.str.to_lowercase().is_in([*FLAGS]).all())
 
 
-def _decimal_mark(table: Table, names: Sequence[str]) -> str:
+def _decimal_mark(table: Table, names: Sequence[str], others: Iterable[str]) -> str:
     """The mark that most of the file's numbers use."""
     columns = {name: table.column(name) for name in names}
     every = pl.concat([pl.Series(dtype=pl.String), *columns.values()])
@@ -60,7 +64,7 @@ def _decimal_mark(table: Table, names: Sequence[str]) -> str:
         return mark
     thousands = rf"^[-+]?[1-9]\d{{0,2}}[{mark}]\d{{3}}$"
     decimals = rf"^[-+{_MINUS}]?[\d{',.'[mark == ',']}{_SPACERS}]*[{mark}]\d*([eE][-+]?\d+)?$"
-    for cells in table.cells if table.witnesses is None else map(table.column, table.witnesses):
+    for cells in map(table.column, [*names, *others]):
         if (cells.str.contains(decimals) & ~cells.str.contains(thousands)).any():
             return mark
     doubtful = {name: cells.str.contains(thousands).arg_true() for name, cells in columns.items()}
@@ -82,7 +86,7 @@ def _numbers(table: Table, name: str, mark: str, certain: bool) -> np.ndarray:
         values = _plain(cells, mark, certain).cast(pl.Float64, strict=False)
     numbers = values.to_numpy()
     for row in np.flatnonzero(~(np.abs(numbers) <= np.finfo(np.float32).max))[:1].tolist():
-        raise BcdlError(f"{table.place(row, name)}: {_fault(cells[row], numbers[row], mark)}")
+        raise BcdlError(f"{table.place(row, name)}: {_fault(cells[row], mark)}")
     return numbers
 
 
@@ -102,17 +106,14 @@ def _plain(cells: pl.Series, mark: str, certain: bool) -> pl.Series:
     return cells.to_frame().select(plain.str.replace(",", ".", literal=True)).to_series()
 
 
-def _fault(cell: str, value: float, mark: str) -> str:
-    if cell.lower() in _NO_NUMBER or np.isinf(value):
-        return f"{cell!r} is a missing or infinite value. Put a number there, or delete the row."
-    if np.isfinite(value):
-        return f"{cell} is too large for float32. Give this column in larger units."
-    if cell.lstrip("+-").replace(".", "").replace(",", "").isdigit():
+def _fault(cell: str, mark: str) -> str:
+    if re.fullmatch(r"[-+]?\d*([.,]\d+)+", cell):
         return (
             f"{cell!r} does not fit the file's other numbers, which have {mark!r} before their "
             f"decimals. Correct it, unless it has thousands marked. {_SAY_WHICH}"
         )
     return (
-        f"{cell!r} is no plain number, in a column of numbers. Correct it, and drop any unit. "
-        "In training, data.categorical reads a column as categories, and data.ignore skips it."
+        f"{cell!r} is no plain number that float32 can hold, in a column of numbers. Put one there "
+        "without a unit, or delete the row. In training, data.categorical reads a column as "
+        "categories, and data.ignore skips it."
     )

@@ -31,10 +31,12 @@ def rate_and_seconds(path: Path) -> tuple[int, float]:
         return sound.samplerate, sound.frames / sound.samplerate
 
 
-def read_sound(
-    path: Path, rate: int, samples: int, legacy: bool = False
-) -> tuple[np.ndarray, bool]:
-    """One channel of 16-bit values, cut or padded with silence at the end; and if it was cut."""
+def is_cut(path: Path, rate: int, samples: int) -> bool:
+    return round(rate_and_seconds(path)[1] * rate) > samples
+
+
+def read_sound(path: Path, rate: int, samples: int, legacy: bool = False) -> np.ndarray:
+    """One channel of 16-bit values, cut or padded with silence at the end."""
     with _opened(path) as sound:
         wanted = min(ceil((samples / rate + _LOOK_AHEAD) * sound.samplerate), sound.frames)
         channels, own_rate = sound.read(wanted, "float32", always_2d=True), sound.samplerate
@@ -48,7 +50,7 @@ def read_sound(
     mono = mono if own_rate == rate else soxr.resample(mono, own_rate, rate)
     clip = np.zeros(samples, np.int16)
     clip[: len(mono)] = np.rint(mono[:samples] * _FULL_SCALE).clip(-_FULL_SCALE, _FULL_SCALE - 1)
-    return clip, len(mono) > samples
+    return clip
 
 
 def check_heard(path: Path, seconds: float) -> None:

@@ -1,15 +1,14 @@
 """From arrays to a data set of three splits. Arrays come keyed by the split that holds them."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 
-from bcdl.data.blocks import HoldOut
 from bcdl.data.dataset import Dataset
 from bcdl.data.examples import Examples
-from bcdl.data.groups import check_apart, held_out_groups
+from bcdl.data.holding_out import HoldOut
 from bcdl.data.labels import Targets
 from bcdl.errors import BcdlError, require
 from bcdl.graph.program import Signature
@@ -23,36 +22,18 @@ SPLIT_NAMES = {  # what people call the folders and files
 
 
 def divide(
-    targets: Targets,
-    val_size: float,
-    test_size: float = 0,
-    *,
-    evenly: bool = True,
-    groups: Arrays | None = None,
-    blocks: HoldOut | None = None,
+    targets: Targets, val_size: float, test_size: float = 0, hold_out: HoldOut | None = None
 ) -> dict[str, np.ndarray]:
-    """The rows of each split. A missing "test" or "val" is held out of the arrays of "train".
-
-    `evenly` holds out the same share of every class, which small data sets need.
-    """
+    """The rows of each split. A missing "test" or "val" is held out of the arrays of "train": at
+    random, unless `hold_out` chooses."""
     rows = {name: np.arange(len(values)) for name, values in targets.values.items()}
-    strata = targets.strata
-    if groups:
-        check_apart(groups)
     for name, size in (("test", test_size), ("val", val_size)):
         if name in rows:
             continue
         rest = rows["train"]
         try:
-            positions = torch.arange(len(rest))
-            held = Examples.whole(positions[:, None], positions).hold_out(size)[1].rows.numpy()
-            if groups:
-                needed = targets.task.has_classes
-                held = held_out_groups(groups["train"][rest], strata[rest], len(held), needed)
-            elif blocks:
-                held = blocks(rest, len(held))
-            elif evenly:
-                held = _held_out_evenly(strata[rest], len(held))
+            held = Examples.whole(torch.empty(len(rest), 0), None).hold_out(size)[1].rows.numpy()
+            held = hold_out(rest, len(held)) if hold_out else held
         except BcdlError as error:
             raise BcdlError(f"data.{name}_size: {error}") from error
         rows["train"], rows[name] = np.delete(rest, held), rest[np.sort(held)]
@@ -65,10 +46,8 @@ def assemble(
     signature: Signature,
     rows: Arrays,
     limit: int | None = None,
-    *,
     groups: Arrays | None = None,
-    notes: tuple[str, ...] = (),
-    standardise: bool | None = None,
+    notes: Sequence[str] = (),
 ) -> Dataset:
     """Inputs are contiguous and are not copied, so they may be mapped from a file."""
     require(
@@ -91,22 +70,8 @@ def assemble(
         _at_most(wholes.get(name, wholes["train"]).subset(torch.from_numpy(rows[name])), limit)
         for name in ("train", "val", "test")
     )
-    fingerprint, notes = digest.hexdigest()[:16], (*targets.notes, *notes)
-    return Dataset(train, val, test, task, targets.outputs, fingerprint, notes, standardise)
-
-
-def _held_out_evenly(labels: np.ndarray, count: int) -> np.ndarray:
-    shuffled = np.random.RandomState(0).permutation(len(labels))
-    grouped = shuffled[np.argsort(labels[shuffled], kind="stable")]
-    # Each class spreads its examples evenly over 0..1, and never gives up its last one.
-    sizes = np.unique(labels, return_counts=True)[1]
-    turn = np.concatenate([np.append((np.arange(n - 1) + 0.5) / n, np.inf) for n in sizes])
-    require(
-        count <= len(labels) - len(sizes),
-        f"Holding out {count} of {len(labels)} examples would leave one of the {len(sizes)} "
-        "classes nothing to train on. Add examples, or hold out fewer.",
-    )
-    return grouped[np.argsort(turn, kind="stable")][:count]
+    notes = (*targets.notes, *notes)
+    return Dataset(train, val, test, task, targets.outputs, digest.hexdigest()[:16], notes)
 
 
 def _at_most(examples: Examples, limit: int | None) -> Examples:

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -35,31 +36,27 @@ class Table:
     names: tuple[str, ...]  # may repeat, and the first is empty if it is an index
     cells: pl.DataFrame
     lines: np.ndarray  # where each row begins, counting from 1 as an editor does
-    witnesses: Sequence[str] | None = None  # the columns that may settle the decimal mark, or all
 
     def __len__(self) -> int:
         return len(self.lines)
 
-    def place(self, row: int, name: str) -> str:
-        return f"{self.path}, line {self.lines[row]}, column {name!r}"
+    def place(self, row: int, name: str = "") -> str:
+        return f"{self.path}, line {self.lines[row]}" + (f", column {name!r}" if name else "")
 
     @cached_property
-    def positions(self) -> dict[str, list[int]]:
-        positions: dict[str, list[int]] = {}
-        for index, name in enumerate(self.names):
-            positions.setdefault(name, []).append(index)
-        return positions
+    def distinct(self) -> dict[str, pl.Series]:
+        """The columns that have a name of their own."""
+        counts, named = Counter(self.names), zip(self.names, self.cells, strict=False)
+        return {name: cells for name, cells in named if name and counts[name] == 1}
 
     def column(self, name: str) -> pl.Series:
-        if name not in self.positions:
-            _require_names(self.path, self.names, [name])
-        found = self.positions[name]
-        require(
-            len(found) == 1,
-            f"{self.path} has {len(found)} columns called {name!r}. "
-            "Give each its own name in the header.",
+        if name in self.distinct:
+            return self.distinct[name]
+        _require_names(self.path, self.names, [name])
+        raise BcdlError(
+            f"{self.path} has {self.names.count(name)} columns called {name!r}. "
+            "Give each its own name in the header."
         )
-        return self.cells.to_series(found[0])
 
     def filled(self, name: str) -> pl.Series:
         cells = self.column(name)
@@ -87,14 +84,7 @@ def read_table(path: Path, wanted: Sequence[str]) -> Table:
     while not names[-1]:
         names.pop()
     width = max(len(row) for _, row in head[start:])
-    require(
-        width <= MAX_COLUMNS,
-        f"{path} has {width:,} columns, and the limit is {MAX_COLUMNS:,}. Use data=npz.",
-    )
-    require(
-        width * text.count("\n") <= MAX_CELLS,
-        f"{path} has more cells than the limit of {MAX_CELLS:,}. Use data=npz, which has none.",
-    )
+    check_size(str(path), width, text.count("\n"))
     # polars takes the number of columns from the first row.
     content = (separator * (width - 1) + "\n" + text.split("\n", above)[-1]).encode()
     try:
@@ -118,13 +108,17 @@ def read_table(path: Path, wanted: Sequence[str]) -> Table:
     return table
 
 
+def check_size(what: str, columns: int, rows: int) -> None:
+    require(
+        columns <= MAX_COLUMNS and columns * rows <= MAX_CELLS,
+        f"{what} has {columns:,} columns in {rows:,} rows. The limits are {MAX_COLUMNS:,} columns "
+        f"and {MAX_CELLS:,} cells. Leave some out, or use data=npz, which has no limit.",
+    )
+
+
 def _text(path: Path) -> str:
     try:
-        size = path.stat().st_size
-        require(
-            size <= MAX_BYTES,
-            f"{path} has {size:,} bytes, and the limit is {MAX_BYTES:,}. Use data=npz.",
-        )
+        require(path.stat().st_size <= MAX_BYTES, f"{path} passes the 1 GiB limit. Use data=npz.")
         return path.read_text("utf-8-sig")
     except OSError as error:
         raise BcdlError(f"Cannot read {path}: {error.strerror}.") from error
@@ -216,12 +210,12 @@ def _check_rows(table: Table) -> None:
             cells = table.cells.to_series(index)
             row = cells.is_not_null().arg_true()[0]
             raise BcdlError(
-                f"{table.path}, line {table.lines[row]}: {cells[row]!r} stands in column "
+                f"{table.place(row)}: {cells[row]!r} stands in column "
                 f"{index + 1}, which has no name. Name it in the header, or put double quotes "
                 f"around any value that holds {table.separator!r}."
             )
     first = table.cells.to_series(filled[0])
     require(
         len(table) == 1 or not _TOTAL.fullmatch(first[-1] or "") or (first == first[-1]).sum() > 1,
-        f"{table.path}, line {table.lines[-1]}: this row holds totals, not an example. Delete it.",
+        f"{table.place(-1)}: this row holds totals, not an example. Delete it.",
     )

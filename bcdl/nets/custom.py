@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from torch import nn
 
 from bcdl import users_code
-from bcdl.errors import BcdlError, require
+from bcdl.errors import require
 from bcdl.nets.shapes import UNKNOWN_OUTPUTS, check_fits
 
 
@@ -19,17 +19,10 @@ def build(shape: Sequence[int], classes: int, source: str | None = None) -> nn.M
         f"{name} in {path} is a net already. Name its class, or a function that returns it.",
     )
     offered = {"shape": tuple(shape), "classes": classes, "num_classes": classes}
-    signature = inspect.signature(factory)
-    arguments = {key: value for key, value in offered.items() if key in signature.parameters}
+    named = inspect.signature(factory).parameters
+    arguments = {key: value for key, value in offered.items() if key in named}
     require(classes or arguments.keys() <= {"shape"}, UNKNOWN_OUTPUTS)
-    try:
-        signature.bind(**arguments)
-    except TypeError as error:
-        raise BcdlError(
-            f"Cannot call {name}: {error}. bcdl passes only shape, classes and num_classes. "
-            "Give the others defaults, or name a function that passes them."
-        ) from error
-    with users_code.running(path, f"Calling {name}"):
+    with users_code.running(path, f"Calling {name}, with at most shape, classes and num_classes,"):
         net = factory(**arguments)
     require(
         isinstance(net, nn.Module),

@@ -47,22 +47,23 @@ class Standardised(nn.Module):
         return first_output(self.net, x) * self.output_scale + self.output_shift
 
 
-def standardised(net: nn.Module, dataset: "Dataset", pretrained: bool = False) -> nn.Module:
+def standardised(
+    net: nn.Module, dataset: "Dataset", asked: bool | None, pretrained: bool
+) -> nn.Module:
     """`net` inside the scaling that the training split calls for, or else `net` itself.
 
-    Unless the user chose, that is a table's inputs and a regression's outputs. A `pretrained`
+    Unless the user `asked`, that is a table's inputs and a regression's outputs. A `pretrained`
     net gets neither, as it has learned the values as they are.
     """
-    asked, train = dataset.standardise, dataset.train
     if asked is False or (asked is None and pretrained):
         return net
-    inputs = _input_scaling(train) if asked or dataset.signature.columns else None
+    inputs = _input_scaling(dataset.train) if asked or dataset.signature.columns else None
     outputs = None
-    if dataset.task.kind == "regression" and (labels := train.labels) is not None:
+    if dataset.task.kind == "regression" and (labels := dataset.train.labels) is not None:
         targets = labels.cpu().double().numpy()
         spread = targets.std(0)
         outputs = _tensors(snap(np.where(spread > 0, spread, 1)), targets.mean(0))
-    return Standardised(net, inputs, outputs).to(train.device) if inputs or outputs else net
+    return Standardised(net, inputs, outputs) if inputs or outputs else net
 
 
 def _input_scaling(train: "Examples") -> Scaling:
@@ -100,7 +101,7 @@ def _series(names: Sequence[str]) -> Iterator[list[int]]:
 
 
 def _on_one_scale(mean: np.ndarray, spread: np.ndarray) -> bool:
-    # The edges of images never vary. Such a series is first_output by its livelier half.
+    # The edges of images never vary. Such a series is judged by its livelier half.
     least = spread.min() or np.median(spread)
     return bool(max(spread.max(), np.ptp(mean)) < _ALIKE * least)
 

@@ -12,5 +12,4 @@ decimal: null  # point or comma; null reads it off the numbers
 standardise: null  # inputs and regression outputs, inside the model; null is yes, unless init=FILE
 val_size: null  # a share or a count; null is 0.2 up to 1,000 rows or with groups, falling to 0.1
 test_size: null  # likewise; each is held out only if there is no such file
-legacy: false  # read and split as bcdl 0.1 did; runs that it stored do so by themselves
 limit: null  # keep only this many examples of each split, for a quick trial

@@ -11,5 +11,4 @@ split: null  # rows or blocks; null holds out blocks if the rows come in runs
 standardise: null  # inside the model; null is regression outputs and a built-in net's flat features, unless init=FILE
 val_size: 0.1  # held out if there is no validation split: a share, or a count
 test_size: 0.1  # likewise, if there is no test split
-legacy: false  # read and split as bcdl 0.1 did; runs that it stored do so by themselves
 limit: null  # keep only this many examples of each split, for a quick trial

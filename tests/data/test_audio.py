@@ -14,7 +14,7 @@ from scipy import signal
 import bcdl
 from bcdl.data import audio_folder
 from bcdl.data.inputs import read_inputs
-from bcdl.data.sounds import read_sound
+from bcdl.data.sounds import is_cut, read_sound
 from bcdl.graph import ops
 from bcdl.graph.program import Signature
 from bcdl.graph.shrink import shrink
@@ -46,7 +46,7 @@ def test_every_way_to_save_a_sound_gives_the_same_clip(
     soundfile.write(tmp_path / name, np.outer(chord(rate), gains), rate, subtype)
     wanted = np.pad(chord(8000) * 32768, (0, 1000))
     for samples in (5000, 2000):
-        clip, cut = read_sound(tmp_path / name, 8000, samples)
+        clip, cut = (ask(tmp_path / name, 8000, samples) for ask in (read_sound, is_cut))
         assert (clip.dtype, cut) == (np.int16, samples == 2000)
         np.testing.assert_allclose(clip, wanted[:samples], atol=within)
 
@@ -56,13 +56,13 @@ def test_16_bit_samples_arrive_exactly(tmp_path):
     with wave.open(str(tmp_path / "a.wav"), "wb") as file:
         file.setparams((1, 2, 8000, 0, "NONE", ""))
         file.writeframes(samples.tobytes())
-    np.testing.assert_array_equal(read_sound(tmp_path / "a.wav", 8000, 5)[0], samples)
+    np.testing.assert_array_equal(read_sound(tmp_path / "a.wav", 8000, 5), samples)
 
 
 def test_what_the_new_rate_cannot_hold_is_removed_and_not_folded_down(tmp_path):
     whistle = np.hanning(22_050) * np.sin(2 * np.pi * 6000 * np.arange(22_050) / 44_100)
     soundfile.write(tmp_path / "a.wav", whistle / 2, 44_100)
-    assert np.abs(read_sound(tmp_path / "a.wav", 8000, 4000)[0]).max() <= 2
+    assert np.abs(read_sound(tmp_path / "a.wav", 8000, 4000)).max() <= 2
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,6 @@ def test_a_folder_is_split_by_speaker_and_takes_its_commonest_rate(tones):
     [
         {"seconds": 0.01},
         {"seconds": np.nan},
-        {"rate": 8},
         {"frame": 200},
         {"hop": 0},
         {"bands": 128},
@@ -172,7 +171,7 @@ def test_a_run_gives_a_file_that_hears_wavs_without_torch(tones, tmp_path, monke
 def test_a_file_that_was_cut_off_is_named(suffix, tmp_path):
     path = tmp_path / f"cut.{suffix}"
     soundfile.write(path, np.random.default_rng(0).normal(0, 0.1, 48_000), 16_000)
-    assert read_sound(path, 16_000, 48_000)[0][-100:].any()
+    assert read_sound(path, 16_000, 48_000)[-100:].any()
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
     with pytest.raises(bcdl.BcdlError, match=f"cut.{suffix}: (its end is missing|it is damaged)"):
         read_sound(path, 16_000, 48_000)
@@ -190,7 +189,7 @@ def test_a_sound_from_a_stream_is_read(name, change, tmp_path):
     path = tmp_path / name
     soundfile.write(path, np.tile(chord(16_000), 4), 16_000)
     path.write_bytes(change(path.read_bytes()))
-    assert read_sound(path, 16_000, 32_000)[0].max() > 10_000
+    assert read_sound(path, 16_000, 32_000).max() > 10_000
 
 
 def test_long_clips_are_heard_whole_by_default(tmp_path):

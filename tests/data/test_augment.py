@@ -142,6 +142,7 @@ def test_compress_takes_a_name_or_a_function():
         bcdl.compress(net, x[:1], augment="affine")
 
 
+@pytest.mark.slow
 def test_a_job_augments_for_its_teacher_too_resumes_exactly_and_hands_it_on(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     keys = [*tiny(save_data(tmp_path / "data.npz")), "augment=crop_flip", "augment.padding=1"]
@@ -172,4 +173,6 @@ def test_a_job_augments_for_its_teacher_too_resumes_exactly_and_hands_it_on(tmp_
     succeed("compress", "run=parts", *tuning, "augment=none", "out=plain")
     assert not seen
     assert "augment.padding=6" in refuse("compress", "run=parts", "augment.padding=6", "out=far")
-    assert "0 or more" in refuse("train", *keys, "augment.padding=-1")
+    assert "augment.padding must be greater than or equal to 0" in refuse(
+        "train", *keys, "augment.padding=-1"
+    )

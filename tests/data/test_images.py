@@ -89,7 +89,7 @@ def test_size_and_channels(tmp_path):
     assert data.signature == Signature((48, 64), "grey", True)
     assert sorted(data.train.labels.tolist()) == [0, 1]
     assert image_folder.load(tmp_path, size=5).signature.shape == (5, 5)
-    assert image_folder.load(tmp_path, size=[5, 8], channels=3).signature.shape == (5, 8, 3)
+    assert image_folder.load(tmp_path, size=(5, 8), channels=3).signature.shape == (5, 8, 3)
 
 
 def test_ready_made_splits_share_their_class_numbers(tmp_path):
@@ -116,9 +116,6 @@ def test_a_large_folder_is_decoded_to_disk_with_the_same_result(tmp_path, monkey
         (["train/a", "train/b", "car"], {}, "could be a class"),
         (["train/a", "train/b", "test/B"], {}, "training data lacks: 'B'"),
         (["train_set/a", "train_set/b", "holdout/a"], {}, "train_set could be a class"),
-        (["a", "b"], {"size": 0}, "data.size"),
-        (["a", "b"], {"size": "32x32"}, "data.size"),
-        (["a", "b"], {"channels": 2}, "data.channels"),
     ],
 )
 def test_bad_layouts_are_explained(tmp_path, folders, keys, message):

@@ -134,6 +134,23 @@ def test_a_table_that_is_merely_sorted_is_split_by_rows(load, target, key):
     assert found.test.rows.tolist() == wanted.test.rows.tolist()
 
 
+@pytest.mark.parametrize("target", [PLAIN["y"], A + B], ids=["classes", "quantity"])
+@pytest.mark.parametrize("rows", [np.arange(N) % 200, np.r_[:N, :20]], ids=["thrice", "a few"])
+def test_copies_of_a_row_stay_in_one_split(load, tmp_path, target, rows):
+    data = load({"a": A[rows], "b": B[rows], "y": target[rows]})
+    assert apart(data, rows)
+    assert len(data.test) == pytest.approx(len(rows) / 5, abs=2)
+    np.savez(tmp_path / "a.npz", x=np.c_[A, B][rows], y=target[rows])
+    assert apart(npz.load(tmp_path / "a.npz"), rows)
+
+
+def test_rows_that_are_alike_by_nature_reach_every_split(load):
+    kind = np.arange(N) % 100
+    assert not apart(load({"a": kind // 10, "b": kind % 10, "y": PLAIN["y"]}), kind)
+    idle = load(PLAIN | {"a": A * (WHO < 12), "b": B * (WHO < 12)})
+    assert [np.mean(WHO[rows] < 12) for rows in splits(idle)] == pytest.approx([0.5] * 3, abs=0.15)
+
+
 def test_spellings_of_one_word_are_one_class_or_category(load, tmp_path):
     said = np.array(["yes", "yes", "Yes", "no", "no", "NO"])[WHO % 6]
     colour = np.array(["red", "red", "RED", "blue"])[WHO % 4]
@@ -191,7 +208,7 @@ def test_a_run_of_version_2_keeps_its_features_and_splits(load, tmp_path):
     load(recording(9)[1] | {"timestamp": np.arange(N) * 20}, legacy=True)
     data = ["data=csv", f"data.path={tmp_path / 't.csv'}", "data.target=y"]
     run, quick = tmp_path / "run", ["model=none", "train.epochs=1"]
-    succeed("train", *data, "data.legacy=true", *quick, f"out={run}")
+    succeed("train", *data, "+data.legacy=true", *quick, f"out={run}")
     config = yaml.safe_load((run / "config.yaml").read_text()) | {"version": 2}
     del config["data"]["legacy"], config["data"]["split"]
     (run / "config.yaml").write_text(yaml.safe_dump(config))

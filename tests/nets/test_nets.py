@@ -248,5 +248,5 @@ def test_a_net_may_return_one_number_an_example_among_other_things():
 def test_a_vision_transformer_takes_the_datas_size():
     with torch.device("meta"):
         assert zoo.build((1, 64, 64), 3, "vit_b_32").image_size == 64
-    with pytest.raises(BcdlError, match=r"multiple of 16.*data\.size=32"):
+    with pytest.raises(BcdlError, match=r"28x28 pixels.*patch size.*data\.size"):
         zoo.build(MNIST, 3, "vit_b_16")

@@ -14,8 +14,9 @@ Z = np.random.default_rng(0).normal(size=(400, 20))
 def wrap(tmp_path):
     def wrap(x, y=Z[:, 0] > 0, pretrained=False, standardise=True):
         np.savez(tmp_path / "d.npz", x=x, y=y)
-        data = npz.load(tmp_path / "d.npz", standardise=standardise)
-        return standardised(nn.Identity(), data, pretrained), data.train.batch(slice(None))[0]
+        data = npz.load(tmp_path / "d.npz")
+        net = standardised(nn.Identity(), data, standardise, pretrained)
+        return net, data.train.batch(slice(None))[0]
 
     return wrap
 

@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Mapping
-from dataclasses import replace
 from math import sqrt
 from pathlib import Path
 from typing import Any
@@ -64,8 +63,8 @@ def build_model(
             return source.to(dataset.train.device)
         if dataset.front_end:
             return Listening(net, dataset.front_end).to(dataset.train.device)
-        asked = replace(dataset, standardise=_standardises(config, dataset))
-        return standardised(net, asked, bool(config.init)).to(dataset.train.device)
+        asked = _standardises(config, dataset)
+        return standardised(net, dataset, asked, bool(config.init)).to(dataset.train.device)
 
 
 def trained_model(run: Path, dataset: Dataset) -> nn.Module:

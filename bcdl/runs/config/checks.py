@@ -99,7 +99,9 @@ def _coerced(value: Any, hint: Any, key: str) -> Any:
         faults = error.errors()
         wanted = dict.fromkeys(
             _WANTED.get(fault["type"].partition("_")[0])
-            or fault.get("ctx", {}).get("expected", fault["msg"]).replace("'", "")
+            or fault.get("ctx", {})
+            .get("expected", fault["msg"].removeprefix("Input should be "))
+            .replace("'", "")
             for fault in faults
         )
         given = faults[0]["input"]  # an item, if the fault lies inside a list
