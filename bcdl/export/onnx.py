@@ -251,15 +251,15 @@ class _Graph:
             kind, x, kernel_shape=op.kernel, strides=op.stride, pads=[*op.padding, *after]
         )
         # AveragePool has divided by the positions inside the input.
-        rows, columns = ([(stop - start) / n for start, stop, n in axis] for axis in windows)
-        if op.kind == "average" and min(rows + columns) < 1:
+        rows, columns = ((stop - start) / n for start, stop, n in map(np.transpose, windows))
+        if op.kind == "average" and min(*rows, *columns) < 1:
             x = self.node("Mul", x, self.floats(np.outer(rows, columns)))
         return x
 
     def adaptive_pool(self, op: ops.AdaptivePool, shape: Shape, x: str) -> str:
         """ONNX has no such op. Along each axis, gathers the windows and reduces them."""
         for axis in (0, 1):
-            start, stop, divisor = np.array(op.windows(axis, shape[1 + axis])).T[..., None]
+            start, stop, divisor = op.windows(axis, shape[1 + axis]).T[..., None]
             positions = start + np.arange(divisor.max())
             # A short window repeats its last position, with no share in the average.
             x = self.gather(x, np.minimum(positions, stop - 1), axis=2 + axis)

@@ -23,10 +23,8 @@ def predict(
         return y
 
     program.check_batches([x.shape for x in inputs])
-    count, x = len(inputs[0]), inputs[0]
-    if program.signature.layout == "channels_last":
-        x = np.moveaxis(x.reshape(count, *program.signature.shape), -1, 1)
-    inputs = (x.reshape(count, *program.shapes[0]), *inputs[1:])
+    count, x = len(inputs[0]), program.entering(inputs[0])
+    inputs = (x, *inputs[1:])
     chunk = max(1, _CHUNK_FLOATS // working_floats(program))
     outputs = tuple(np.empty((count, *shape), x.dtype) for shape in program.output_shapes)
     for start in range(0, count, chunk):

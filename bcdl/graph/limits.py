@@ -35,29 +35,24 @@ def check(program: Program) -> None:
         within("height or width", max(shape[1:], default=1), MAX_SIDE)
     last = program.shapes[-1]
     require(prod(last) == prod(program.output_shape), f"shape {last} is not the stated output")
-    indices = range(len(program.nodes))
-    entries = sum(len(program.nodes[i].inputs) + _cost(program, i).entries for i in indices)
-    within("table entries", entries, MAX_ENTRIES)
+    costs = _costs(program)
+    inputs = sum(len(node.inputs) for node in program.nodes)
+    within("table entries", inputs + sum(cost.entries for cost in costs), MAX_ENTRIES)
     within("weights", sum(op.weights.values.size for op in program.layers.values()), MAX_WEIGHTS)
     within("floats of working memory", working_floats(program), MAX_WORKING_FLOATS)
-    within("floats moved", sum(_moved_floats(program, i) for i in indices), MAX_MOVED_FLOATS)
+    # This bounds the time of the work that multiply-adds do not count.
+    read = sum(prod(program.shapes[node.inputs[0]]) for node in program.nodes if node.inputs)
+    within("floats moved", read + sum(c.scratch + c.reads for c in costs), MAX_MOVED_FLOATS)
     within("multiply-adds", program.macs, MAX_MACS)
 
 
 def working_floats(program: Program) -> int:
     """A bound on the floats that the interpreter holds at once for one example, weights aside."""
-    return program.peak_floats(lambda index: _scratch_floats(program, index))
+    return program.peak_floats([cost.scratch for cost in _costs(program)])
 
 
-def _cost(program: Program, index: int) -> Cost:
-    return program.nodes[index].op.cost(*program.sources(index))
-
-
-def _scratch_floats(program: Program, index: int) -> int:
-    return 3 * prod(program.shapes[index + 1]) + _cost(program, index).scratch
-
-
-def _moved_floats(program: Program, index: int) -> int:
-    """Bounds the time of the work that multiply-adds do not count."""
-    first = sum(map(prod, program.sources(index)[:1]))
-    return first + _scratch_floats(program, index) + _cost(program, index).reads
+def _costs(program: Program) -> list[Cost]:
+    """Of each node, with the three temporary arrays that any may hold."""
+    costs = (op.cost(*program.sources(index)) for index, (op, _) in enumerate(program.nodes))
+    outputs = zip(costs, program.shapes[1:], strict=True)
+    return [cost._replace(scratch=cost.scratch + 3 * prod(shape)) for cost, shape in outputs]

@@ -12,7 +12,7 @@ import numpy as np
 from bcdl.errors import require
 from bcdl.graph import ops
 from bcdl.graph.ops import Layer, Op, Shape, canonical
-from bcdl.graph.weights import Weights
+from bcdl.graph.weights import Array, Weights
 from bcdl.tasks.task import Task
 
 Layout = Literal["plain", "grey", "channels_last"]
@@ -136,12 +136,16 @@ class Program:
         return (self.output_shape, *self.ports(ops.Output).values())
 
     @cached_property
+    def readers(self) -> Counter[int]:
+        """How often each value is read."""
+        return Counter(value for node in self.nodes for value in node.inputs)
+
+    @cached_property
     def entry(self) -> int:
         """The value that the input becomes while it is only moved, picked from and scaled."""
-        readers = Counter(value for node in self.nodes for value in node.inputs)
         simple = ops.Affine | ops.Take | ops.Reshape | ops.Permute | ops.Crop
         for value, (op, inputs) in enumerate(self.nodes):
-            if inputs != (value,) or readers[value] > 1 or not isinstance(op, simple):
+            if inputs != (value,) or self.readers[value] > 1 or not isinstance(op, simple):
                 return value
         return len(self.nodes)
 
@@ -194,6 +198,12 @@ class Program:
                 nodes[index] = Node(replace(layer, weights=weights[index]), nodes[index].inputs)
         return replace(self, nodes=tuple(nodes))
 
+    def entering(self, batch: Array) -> Array:
+        """Value 0, for a batch of the first input."""
+        if self.signature.layout == "channels_last":
+            batch = np.moveaxis(batch.reshape(len(batch), *self.signature.shape), -1, 1)
+        return batch.reshape(len(batch), *self.shapes[0])
+
     def check_batches(self, given: Sequence[Shape]) -> None:
         """Each example may also be flat, or have extra axes of size 1."""
         count = len(self.input_shapes)
@@ -218,9 +228,9 @@ class Program:
     ) -> list[Value]:
         """Passes the inputs through the nodes. `apply` gets a node's index and what it reads."""
         values, further = {0: inputs[0]}, iter(inputs[1:])
-        for index, sources, spent in self._steps:
+        for index, (_, sources) in enumerate(self.nodes):
             values[index + 1] = apply(index, [values[x] for x in sources] or [next(further)])
-            for value in spent:
+            for value in self._spent[index]:
                 del values[value]
         return [values[value] for value in self._results]
 
@@ -229,21 +239,18 @@ class Program:
         return [len(self.nodes), *(index + 1 for index in self.ports(ops.Output))]
 
     @cached_property
-    def _steps(self) -> list[tuple[int, tuple[int, ...], set[int]]]:
-        """Each node, the values that it reads, and those that it is the last to need."""
+    def _spent(self) -> list[set[int]]:
+        """For each node, the values that it is the last to need."""
         last_reader = {x: index for index, (_, xs) in enumerate(self.nodes) for x in xs}
         last_reader |= dict.fromkeys(self._results, len(self.nodes))
-        return [
-            (index, xs, {x for x in xs if last_reader[x] == index})
-            for index, (_, xs) in enumerate(self.nodes)
-        ]
+        return [{x for x in xs if last_reader[x] == i} for i, (_, xs) in enumerate(self.nodes)]
 
-    def peak_floats(self, scratch: Callable[[int], int] = lambda index: 0) -> int:
-        """The most floats held at once for one example, with each node's `scratch`."""
+    def peak_floats(self, scratch: Sequence[int] = ()) -> int:
+        """The most floats held at once for one example, with any `scratch` of each node."""
         sizes = [prod(shape) for shape in self.shapes]
         peak = live = sizes[0]
-        for index, _, spent in self._steps:
+        for index, spent in enumerate(self._spent):
             live += sizes[index + 1]
-            peak = max(peak, live + scratch(index))
+            peak = max(peak, live + (scratch[index] if scratch else 0))
             live -= sum(sizes[value] for value in spent)
         return peak

@@ -50,10 +50,7 @@ def with_ranges(program: Program, *inputs: Array) -> Program:
 
 def entry_lines(program: Program) -> tuple[Array, Array]:
     """For each number of the entry: its place in an example, and its gain and offset."""
-    signature = program.signature
-    places = np.arange(prod(signature.shape)).reshape(signature.shape)
-    places = np.moveaxis(places, -1, 0) if signature.layout == "channels_last" else places
-    places = places.reshape(program.shapes[0])
+    places = program.entering(np.arange(prod(program.signature.shape))[None])[0]
     lines = np.stack([np.ones(places.shape), np.zeros(places.shape)])
     for op, _ in program.nodes[: program.entry]:
         if isinstance(op, Affine):

@@ -282,7 +282,7 @@ def result(program: Program) -> tuple[int, bool]:
 
 def _average(op: ops.Pool, shape: ops.Shape) -> ops.Conv:
     for axis, kernel in enumerate(op.kernel):
-        if any(window.divisor != kernel for window in op.windows(axis, shape[1 + axis])):
+        if (op.windows(axis, shape[1 + axis])[:, 2] != kernel).any():
             raise Unsupported("where its windows differ in size")
     down, across = op.padding
     padding = (down, down), (across, across)

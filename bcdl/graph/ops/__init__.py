@@ -1,4 +1,4 @@
-"""The ops of a program, by family. `Op` says what each must define."""
+"""The ops of a program, by family. `Op` says what each defines."""
 
 from bcdl.graph.ops.audio import LogMel
 from bcdl.graph.ops.base import Mask, Op, Pair, Shape, canonical
@@ -18,46 +18,3 @@ from bcdl.graph.ops.norms import GroupNorm, LayerNorm, Softmax
 from bcdl.graph.ops.pools import AdaptivePool, Pool, Pooling, PoolKind
 from bcdl.graph.ops.resampling import Crop, Pad, PadMode, Resampling, Resize, ResizeMode
 from bcdl.graph.ops.views import Input, Output, Permute, Port, Reshape
-
-__all__ = [
-    "Activation",
-    "ActivationKind",
-    "AdaptivePool",
-    "Add",
-    "Affine",
-    "Arithmetic",
-    "Concat",
-    "Conv",
-    "Crop",
-    "Dense",
-    "Divide",
-    "GroupNorm",
-    "Input",
-    "Join",
-    "Layer",
-    "LayerNorm",
-    "LogMel",
-    "Mask",
-    "Multiply",
-    "Op",
-    "Origin",
-    "Output",
-    "Pad",
-    "PadMode",
-    "Pair",
-    "Permute",
-    "Pool",
-    "PoolKind",
-    "Pooling",
-    "Port",
-    "Resampling",
-    "Reshape",
-    "Resize",
-    "ResizeMode",
-    "Shape",
-    "Softmax",
-    "Spread",
-    "Subtract",
-    "Take",
-    "canonical",
-]

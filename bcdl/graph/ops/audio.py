@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from bcdl.errors import require
-from bcdl.graph.ops.base import Cost, Cut, Fields, Mask, Op, Shape
+from bcdl.graph.ops.base import Cost, Fields, Op, Shape
 from bcdl.graph.weights import Array
 
 FRAMES = tuple(1 << bits for bits in range(4, 13))
@@ -28,7 +28,6 @@ class LogMel(Op):
     hop: int
     bands: int
     floor: int  # log2 of the power that gives 0
-    arity = 1
 
     def shape(self, x: Shape) -> Shape:
         fits = len(x) == 1 and x[0] >= self.frame
@@ -71,11 +70,6 @@ class LogMel(Op):
         power = np.add.reduceat(bins.real**2 + bins.imag**2, self.edges[:-1], 2)
         levels = np.log2(np.maximum(power * 2.0**-self.floor, 1))
         return levels.swapaxes(1, 2)[:, :, None].astype(x.dtype, order="C")
-
-    constants = apply
-
-    def cut(self, wanted: Mask, x: Shape) -> Cut:
-        return Cut(self, np.ones_like(wanted), [np.ones(x[0], bool)])
 
     def cost(self, x: Shape) -> Cost:
         framed = self.shape(x)[2] * self.frame

@@ -1,4 +1,4 @@
-"""What every op must say about itself.
+"""What every op says about itself.
 
 Shapes leave out the batch, and are (features,) or (channels, height, width): a 1-D signal has
 height 1. Either way the first axis is called the channels.
@@ -62,48 +62,43 @@ class Cut(NamedTuple):
 class Op(ABC):
     """Each method gets one argument for each input: `xs` are shapes, or else batches."""
 
-    arity: ClassVar[int | None]  # how many values it reads; None for any number
+    arity: ClassVar[int | None] = 1  # how many values it reads; None for any number
 
     def __bool__(self) -> Literal[True]:
         """Lets mypy read `op and op.field` as the field or None."""
         return True
 
     @abstractmethod
-    def shape(self, *xs: Any, **_: Any) -> Shape:
-        """The output's shape. Refuses inputs that do not fit."""
-
-    @classmethod
-    @abstractmethod
-    def stored(cls, fields: Fields, op: Any, *xs: Any, **_: Any) -> "Op":
-        """Writes the fields of `op`, or with None reads them."""
-
-    @abstractmethod
     def apply(self, *xs: Any, **_: Any) -> Array:
         """The op's meaning, in numpy."""
 
-    @abstractmethod
+    def shape(self, *xs: Any, **_: Any) -> Shape:
+        """The output's shape, by default the input's. Refuses inputs that do not fit."""
+        return xs[0]
+
+    @classmethod
+    def stored(cls, fields: Fields, op: Any, *xs: Any, **_: Any) -> "Op":
+        """Writes the fields of `op`, if it has any, or with None reads them."""
+        return cls()
+
     def constants(self, *xs: Any, **_: Any) -> Array:
         """As `apply`, where NaN stands for any number that depends on the model's input."""
+        return self.apply(*xs)
 
-    @abstractmethod
     def cut(self, wanted: Mask, *xs: Any, **_: Any) -> Cut:
-        """The least that is left of the op if only these of its channels are read."""
+        """What is left of the op if only these of its channels are read. By default, all of it."""
+        return Cut(self, np.ones_like(wanted), [np.ones(x[0], bool) for x in xs])
 
-    @abstractmethod
     def cost(self, *xs: Any, **_: Any) -> Cost:
         """Bounds the time and memory that `apply` takes for one example."""
+        return Cost()
 
 
 class Channelwise(Op):
-    """Does the same to each channel of one input, whatever the others hold."""
+    """Makes each channel from that channel of its inputs, whatever the others hold."""
 
-    arity = 1
-
-    def constants(self, x: Array) -> Array:
-        return self.apply(x)
-
-    def cut(self, wanted: Mask, x: Shape) -> Cut:
-        return Cut(self, wanted, [wanted])
+    def cut(self, wanted: Mask, *xs: Shape) -> Cut:
+        return Cut(self, wanted, [wanted] * len(xs))
 
 
 def canonical(shape: Shape) -> Shape:

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from bcdl.errors import require
-from bcdl.graph.ops.base import Cost, Cut, Fields, Mask, Op, Shape, at_least_one
+from bcdl.graph.ops.base import Channelwise, Cost, Cut, Fields, Mask, Op, Shape, at_least_one
 from bcdl.graph.weights import Array
 
 
@@ -15,7 +15,6 @@ class Take(Op):
     """Keeps the channels where `mask` is set."""
 
     mask: Mask
-    arity = 1
 
     def shape(self, x: Shape) -> Shape:
         require(len(self.mask) == x[0], f"a mask of {len(self.mask)} does not fit shape {x}")
@@ -27,8 +26,6 @@ class Take(Op):
 
     def apply(self, x: Array) -> Array:
         return x[:, self.mask]
-
-    constants = apply
 
     def cut(self, wanted: Mask, x: Shape) -> Cut:
         read = np.zeros_like(self.mask)
@@ -44,7 +41,6 @@ class Spread(Op):
     """Places the channels where `mask` is set, with zeros between: the reverse of `Take`."""
 
     mask: Mask
-    arity = 1
 
     def shape(self, x: Shape) -> Shape:
         require(self.mask.sum() == x[0], f"{self.mask.sum()} places do not fit shape {x}")
@@ -58,8 +54,6 @@ class Spread(Op):
         spread = np.zeros((len(x), len(self.mask), *x.shape[2:]), x.dtype)
         spread[:, self.mask] = x
         return spread
-
-    constants = apply
 
     def cut(self, wanted: Mask, x: Shape) -> Cut:
         made = wanted | at_least_one(wanted & self.mask, self.mask)
@@ -78,25 +72,16 @@ class Concat(Op):
     def shape(self, *xs: Shape) -> Shape:
         return _joined(xs, 0)
 
-    @classmethod
-    def stored(cls, fields: Fields, op: "Concat | None", *xs: Shape) -> Self:
-        return cls()
-
     def apply(self, *xs: Array) -> Array:
         return np.concatenate(xs, 1)
-
-    constants = apply
 
     def cut(self, wanted: Mask, *xs: Shape) -> Cut:
         read = np.split(wanted, np.cumsum([x[0] for x in xs])[:-1])
         return Cut(self if sum(map(np.any, read)) > 1 else None, wanted, read)
 
-    def cost(self, *xs: Shape) -> Cost:
-        return Cost()
-
 
 @dataclass(frozen=True)
-class Join(Op):
+class Join(Channelwise):
     """Concatenates maps along their height (0) or width (1)."""
 
     axis: int
@@ -111,14 +96,6 @@ class Join(Op):
 
     def apply(self, *xs: Array) -> Array:
         return np.concatenate(xs, 2 + self.axis)
-
-    constants = apply
-
-    def cut(self, wanted: Mask, *xs: Shape) -> Cut:
-        return Cut(self, wanted, [wanted] * len(xs))
-
-    def cost(self, *xs: Shape) -> Cost:
-        return Cost()
 
 
 def _joined(xs: tuple[Shape, ...], axis: int) -> Shape:

@@ -78,9 +78,6 @@ class Activation(Channelwise):
     kind: ActivationKind
     settings: tuple[float, ...] = ()
 
-    def shape(self, x: Shape) -> Shape:
-        return x
-
     @classmethod
     def stored(cls, fields: Fields, op: "Activation | None", x: Shape) -> Self:
         kind = fields.choice("activation", get_args(ActivationKind), op and op.kind)
@@ -92,9 +89,6 @@ class Activation(Channelwise):
     def apply(self, x: Array) -> Array:
         return _ACTIVATIONS[self.kind](x, *self.settings)
 
-    def cost(self, x: Shape) -> Cost:
-        return Cost()
-
 
 @dataclass(frozen=True, eq=False)
 class Affine(Op):
@@ -102,7 +96,6 @@ class Affine(Op):
 
     scale: Array
     shift: Array
-    arity = 1
 
     def shape(self, x: Shape) -> Shape:
         require(len(self.scale) in (1, x[0]), f"{len(self.scale)} scales do not fit shape {x}")
@@ -180,21 +173,11 @@ class Arithmetic(Op):
         require(fits, f"shapes {x} and {y} do not broadcast")
         return tuple(map(max, x, y))
 
-    @classmethod
-    def stored(cls, fields: Fields, op: "Arithmetic | None", x: Shape, y: Shape) -> Self:
-        return cls()
-
     def apply(self, x: Array, y: Array) -> Array:
         return self.function(x, y)
 
-    def constants(self, x: Array, y: Array) -> Array:
-        return self.apply(x, y)
-
     def cut(self, wanted: Mask, *xs: Shape) -> Cut:
         return Cut(self, wanted, [wanted if x[0] > 1 else np.ones(1, bool) for x in xs])
-
-    def cost(self, x: Shape, y: Shape) -> Cost:
-        return Cost()
 
 
 class Add(Arithmetic):

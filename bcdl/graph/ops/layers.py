@@ -26,7 +26,6 @@ class Layer(Op):
 
     weights: Weights
     origin: Origin | None = field(default=None, kw_only=True)
-    arity = 1
 
     @property
     def padded(self) -> bool:

@@ -7,31 +7,14 @@ from typing import Self
 import numpy as np
 
 from bcdl.errors import require
-from bcdl.graph.ops.base import Cost, Cut, Fields, Mask, Op, Shape, nonzero_rows
+from bcdl.graph.ops.base import Cut, Fields, Mask, Op, Shape, nonzero_rows
 from bcdl.graph.weights import Array
 
 
-class AcrossChannels(Op):
-    """Works on all the channels, at each position."""
-
-    arity = 1
-
-    def shape(self, x: Shape) -> Shape:
-        return x
-
-    def constants(self, x: Array) -> Array:
-        return self.apply(x)
-
-    def cut(self, wanted: Mask, x: Shape) -> Cut:
-        everything = np.ones_like(wanted)
-        return Cut(self, everything, [everything])
-
-    def cost(self, x: Shape) -> Cost:
-        return Cost()
-
-
 @dataclass(frozen=True)
-class Softmax(AcrossChannels):
+class Softmax(Op):
+    """Over the channels, at each position."""
+
     log: bool
 
     @classmethod
@@ -45,7 +28,9 @@ class Softmax(AcrossChannels):
 
 
 @dataclass(frozen=True)
-class LayerNorm(AcrossChannels):
+class LayerNorm(Op):
+    """Over the channels, at each position."""
+
     eps: float
 
     @classmethod
@@ -62,7 +47,6 @@ class GroupNorm(Op):
 
     width: int
     eps: float
-    arity = 1
 
     def shape(self, x: Shape) -> Shape:
         require(x[0] % self.width == 0, f"groups of {self.width} channels do not fit shape {x}")
@@ -76,14 +60,9 @@ class GroupNorm(Op):
         groups = x.reshape(len(x), x.shape[1] // self.width, -1)
         return _standardised(groups, 2, self.eps).reshape(x.shape)
 
-    constants = apply
-
     def cut(self, wanted: Mask, x: Shape) -> Cut:
         whole = nonzero_rows(wanted.reshape(-1, self.width)).repeat(self.width)
         return Cut(self, whole, [whole])
-
-    def cost(self, x: Shape) -> Cost:
-        return Cost()
 
 
 def _standardised(x: Array, axis: int, eps: float) -> Array:

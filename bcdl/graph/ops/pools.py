@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from dataclasses import dataclass
 from math import prod
-from typing import Literal, NamedTuple, Self, get_args
+from typing import Literal, Self, get_args
 
 import numpy as np
 
@@ -14,22 +14,14 @@ from bcdl.graph.weights import Array
 PoolKind = Literal["max", "average"]
 
 
-class Window(NamedTuple):
-    """The input positions, along one axis, of one pooled output. An average divides by the
-    product of both axes' `divisor`."""
-
-    start: int
-    stop: int
-    divisor: int
-
-
 @dataclass(frozen=True)
 class Pooling(Channelwise):
     kind: PoolKind
 
     @abstractmethod
-    def windows(self, axis: int, length: int) -> list[Window]:
-        """Along the height (0) or the width (1)."""
+    def windows(self, axis: int, length: int) -> Array:
+        """A row of start, stop and divisor for each output along the height (0) or the width (1).
+        An average divides by the product of both axes' divisors."""
 
     @property
     def axes(self) -> list[int]:
@@ -42,7 +34,7 @@ class Pooling(Channelwise):
             x = np.ascontiguousarray(np.moveaxis(x, 2 + axis, 0))
             pooled = [
                 x[start:stop].max(0) if self.kind == "max" else x[start:stop].sum(0) / divisor
-                for start, stop, divisor in self.windows(axis, len(x))
+                for start, stop, divisor in self.windows(axis, len(x)).tolist()
             ]
             x = np.moveaxis(np.stack(pooled), 0, 2 + axis)
         return x
@@ -89,17 +81,11 @@ class Pool(Pooling):
         height, width = map(min, self.kernel, x[1:])
         return super().cost(x)._replace(reads=channels * rows * (height * x[2] + width * columns))
 
-    def windows(self, axis: int, length: int) -> list[Window]:
-        kernel, stride, padding = self.kernel[axis], self.stride[axis], self.padding[axis]
-        windows = []
-        for index in range(self._count(axis, length)):
-            first = index * stride - padding
-            last = min(first + kernel, length + padding)
-            start, stop = max(first, 0), min(last, length)
-            windows.append(
-                Window(start, stop, last - first if self.count_padding else stop - start)
-            )
-        return windows
+    def windows(self, axis: int, length: int) -> Array:
+        first = np.arange(self._count(axis, length)) * self.stride[axis] - self.padding[axis]
+        last = np.minimum(first + self.kernel[axis], length + self.padding[axis])
+        start, stop = first.clip(0), last.clip(max=length)
+        return np.c_[start, stop, last - first if self.count_padding else stop - start]
 
     def _count(self, axis: int, length: int) -> int:
         stride, padding = self.stride[axis], self.padding[axis]
@@ -125,7 +111,7 @@ class AdaptivePool(Pooling):
         kind = fields.choice("pool", get_args(PoolKind), op and op.kind)
         return cls(kind, fields.pair("window", op and op.size))
 
-    def windows(self, axis: int, length: int) -> list[Window]:
-        size = self.size[axis]
-        edges = [(i * length // size, -(-(i + 1) * length // size)) for i in range(size)]
-        return [Window(start, stop, stop - start) for start, stop in edges]
+    def windows(self, axis: int, length: int) -> Array:
+        edges = np.arange(self.size[axis] + 1) * length
+        start, stop = edges[:-1] // self.size[axis], -(-edges[1:] // self.size[axis])
+        return np.c_[start, stop, stop - start]

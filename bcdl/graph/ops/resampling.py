@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from dataclasses import dataclass
 from math import inf
-from typing import Literal, NamedTuple, Self, get_args
+from typing import Any, Literal, NamedTuple, Self, get_args
 
 import numpy as np
 
@@ -114,14 +114,8 @@ class Pad(Resampling):
         return length + sum(self.padding[axis])
 
     def places(self, axis: int, length: int) -> Array:
-        before, after = self.padding[axis]
-        places, last = np.arange(-before, length + after), length - 1
-        return {
-            "constant": np.where(places > last, -1, places).clip(-1),
-            "reflect": last - abs(last - abs(places)),
-            "replicate": places.clip(0, last),
-            "circular": places % length,
-        }[self.mode]
+        mode: Any = {"replicate": "edge", "circular": "wrap"}.get(self.mode, self.mode)
+        return np.pad(np.arange(1, length + 1), self.padding[axis], mode) - 1
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from bcdl.errors import require
-from bcdl.graph.ops.base import Cost, Cut, Fields, Mask, Op, Shape, canonical, nonzero_rows
+from bcdl.graph.ops.base import Cut, Fields, Mask, Op, Shape, canonical, nonzero_rows
 from bcdl.graph.weights import Array
 
 
@@ -16,7 +16,6 @@ class Reshape(Op):
     """In row-major order."""
 
     target: Shape
-    arity = 1
 
     def shape(self, x: Shape) -> Shape:
         require(prod(x) == prod(self.target), f"shape {x} cannot become {self.target}")
@@ -29,18 +28,13 @@ class Reshape(Op):
     def apply(self, x: Array) -> Array:
         return x.reshape(len(x), *self.target)
 
-    constants = apply
-
     def cut(self, wanted: Mask, x: Shape) -> Cut:
         read = nonzero_rows(wanted.repeat(prod(self.target[1:])).reshape(x[0], -1))
         arriving = read.repeat(prod(x[1:])).reshape(len(wanted), -1)
         made = nonzero_rows(arriving)
         if (arriving.all(1) == made).all():
             return Cut(Reshape((int(made.sum()), *self.target[1:])), made, [read])
-        return Cut(self, np.ones_like(wanted), [np.ones_like(read)], needed=[read])
-
-    def cost(self, x: Shape) -> Cost:
-        return Cost()
+        return super().cut(wanted, x)._replace(needed=[read])
 
 
 @dataclass(frozen=True)
@@ -51,7 +45,6 @@ class Permute(Op):
     split: Shape
     order: tuple[int, ...]
     target: Shape
-    arity = 1
 
     def shape(self, x: Shape) -> Shape:
         require(sorted(self.order) == list(range(len(self.split))), "an axis is given twice")
@@ -73,16 +66,11 @@ class Permute(Op):
         moved = x.reshape(len(x), *self.split).transpose(self.batched_order)
         return moved.reshape(len(x), *self.target)
 
-    constants = apply
-
     def cut(self, wanted: Mask, x: Shape) -> Cut:
         # It keeps its size, and zeros fill the channels that nothing needs.
         numbers = wanted.repeat(prod(self.target[1:])).reshape([self.split[i] for i in self.order])
         needed = nonzero_rows(numbers.transpose(np.argsort(self.order)).reshape(x[0], -1))
-        return Cut(self, np.ones_like(wanted), [np.ones_like(needed)], [needed])
-
-    def cost(self, x: Shape) -> Cost:
-        return Cost()
+        return super().cut(wanted, x)._replace(needed=[needed])
 
 
 def _target(fields: Fields, target: Shape | None, x: Shape) -> Shape:
@@ -115,12 +103,6 @@ class Port(Op):
     def constants(self, *xs: Array) -> Array:
         return self.apply(*xs) if xs else np.full((1, *self.target), np.nan, np.float32)
 
-    def cut(self, wanted: Mask, *xs: Shape) -> Cut:
-        return Cut(self, np.ones_like(wanted), [np.ones(x[0], bool) for x in xs])
-
-    def cost(self, *xs: Shape) -> Cost:
-        return Cost()
-
 
 class Input(Port):
     """It reads no value: `Program.run` hands it the caller's."""
@@ -129,4 +111,4 @@ class Input(Port):
 
 
 class Output(Port):
-    arity = 1
+    """What it reads is also a result."""
