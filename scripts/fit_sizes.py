@@ -35,7 +35,7 @@ def fit(
     names = sorted({name for each in pieces for name in +each})
     counts = np.array([[each[name] for name in names] for each in pieces])
     found = linprog(weights @ counts, -counts, -np.array(needed), integrality=1).x
-    return {name: round(size) for name, size in zip(names, found, strict=True) if round(size)}
+    return {name: round(size) for name, size in zip(names, found, strict=True)}
 
 
 def main() -> None:
@@ -48,10 +48,11 @@ def main() -> None:
     layouts = [Firmware(program).layout for program in programs]
     flash, ram = np.array([linked(program) for program in programs]).T
     weights = np.resize([USUAL_WEIGHT, 1], len(programs))
-    code = flash - [sizes.tables(layout) for layout in layouts]
+    code = flash - [sum(sizes.arrays(layout)) for layout in layouts]
     stack = ram - [layout.memory.size for layout in layouts]
-    print("_CODE =", fit([*map(sizes.code_pieces, layouts)], code, weights / flash))
-    print("_STACK =", fit([*map(sizes.stack_pieces, layouts)], stack, weights / ram))
+    of_code = fit([*map(sizes.code_pieces, layouts)], code, weights / flash)
+    of_stack = fit([*map(sizes.stack_pieces, layouts)], stack, weights / ram)
+    print("_PIECES =", {name: (size, of_stack.get(name, 0)) for name, size in of_code.items()})
 
 
 if __name__ == "__main__":

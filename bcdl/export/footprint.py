@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bcdl.errors import require
+from bcdl.graph.ops import Shape
 from bcdl.graph.program import Program
 from bcdl.graph.weights import Array
 from bcdl.storage import write_atomically
@@ -25,21 +25,12 @@ class Footprint(NamedTuple):
     check: str
 
 
-def require_graph(program: object) -> None:
-    require(
-        isinstance(program, Program),
-        "Only a file that holds a graph can be exported to ONNX, torch or C, and this one holds "
-        "weights alone. Export it with format=safetensors, or put it back in your own model with "
-        "bcdl.load(file).load_into(model) and export that.",
-    )
-
-
-def port_names(program: Program) -> tuple[list[str], list[str]]:
-    """What exports call the inputs, and the outputs."""
-    inputs, outputs = len(program.input_shapes), len(program.output_shapes)
+def ports(program: Program) -> tuple[dict[str, Shape], dict[str, Shape]]:
+    """The inputs and the outputs, by what exports call them."""
+    inputs, outputs = enumerate(program.input_shapes, 1), enumerate(program.output_shapes, 1)
     return (
-        ["input", *(f"input_{n + 1}" for n in range(1, inputs))],
-        ["logits", *(f"output_{n + 1}" for n in range(1, outputs))],
+        {f"input_{n}" if n > 1 else "input": shape for n, shape in inputs},
+        {f"output_{n}" if n > 1 else "logits": shape for n, shape in outputs},
     )
 
 
@@ -71,13 +62,11 @@ def write_files(folder: Path, contents: Mapping[str, bytes | str]) -> list[Path]
 
 def write_for_runtime(program: Program, path: Path, content: bytes, check: str) -> Footprint:
     """Writes a model whose memory is planned by its runtime, so that RAM is an estimate."""
-    parameters = sum(
-        op.weights.values.size + op.weights.bias.size for op in program.layers.values()
-    )
+    weights = [op.weights for op in program.layers.values()]
     return Footprint(
         write_files(path.parent, {path.name: content}),
         flash=len(content),
-        ram=4 * (parameters + program.peak_floats()),
+        ram=4 * (sum(w.values.size + w.bias.size for w in weights) + program.peak_floats()),
         note="Flash is the file's length. RAM is an estimate: float weights and the activations "
         "of one example. Neither counts the runtime.",
         check=check,

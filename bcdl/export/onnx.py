@@ -11,14 +11,7 @@ from onnxruntime import InferenceSession
 
 from bcdl import __version__
 from bcdl.export.checks import checked
-from bcdl.export.footprint import (
-    Footprint,
-    metadata,
-    narrowest,
-    port_names,
-    require_graph,
-    write_for_runtime,
-)
+from bcdl.export.footprint import Footprint, metadata, narrowest, ports, write_for_runtime
 from bcdl.graph import ops
 from bcdl.graph.ops import Shape
 from bcdl.graph.program import Program
@@ -43,12 +36,11 @@ _ARITHMETIC = {"+": "Add", "-": "Sub", "*": "Mul", "/": "Div"}
 
 def write(program: Program, folder: Path, allow_worse: bool = False) -> Footprint:
     """Writes `model.onnx`, from "input" to "logits", for any batch size."""
-    require_graph(program)
-    content, (inputs, outputs) = _model(program).SerializeToString(), port_names(program)
+    content, (inputs, outputs) = _model(program).SerializeToString(), ports(program)
 
     def run(batches: list[Array]) -> list[Array]:
         session = InferenceSession(content, providers=["CPUExecutionProvider"])
-        return session.run(outputs, dict(zip(inputs, batches, strict=True)))
+        return session.run(list(outputs), dict(zip(inputs, batches, strict=True)))
 
     check = checked(program, "ONNX model, run by onnxruntime,", run, allow_worse)
     return write_for_runtime(program, folder / "model.onnx", content, check)
@@ -56,7 +48,7 @@ def write(program: Program, folder: Path, allow_worse: bool = False) -> Footprin
 
 def _model(program: Program) -> ModelProto:
     signature, graph = program.signature, _Graph()
-    inputs, outputs = port_names(program)
+    inputs, outputs = ports(program)
     x, *others = inputs
     if signature.layout == "channels_last":
         rank = len(signature.shape)
@@ -75,12 +67,12 @@ def _model(program: Program) -> ModelProto:
         return y
 
     results = program.run([graph.reshape(x, program.shapes[0]), *others], apply)
-    for result, name, shape in zip(results, outputs, program.output_shapes, strict=True):
+    for result, (name, shape) in zip(results, outputs.items(), strict=True):
         graph.reshape(result, shape)
         graph.nodes[-1].output[0] = name
-    ports = _declared(inputs, program.input_shapes), _declared(outputs, program.output_shapes)
+    declared = _declared(inputs), _declared(outputs)
     model = helper.make_model(
-        helper.make_graph(graph.nodes, "model", *ports, graph.constants),
+        helper.make_graph(graph.nodes, "model", *declared, graph.constants),
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,
         producer_name="bcdl",
@@ -90,10 +82,10 @@ def _model(program: Program) -> ModelProto:
     return model
 
 
-def _declared(names: list[str], shapes: tuple[Shape, ...]) -> list[ValueInfoProto]:
+def _declared(shapes: dict[str, Shape]) -> list[ValueInfoProto]:
     return [
         helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", *shape])
-        for name, shape in zip(names, shapes, strict=True)
+        for name, shape in shapes.items()
     ]
 
 

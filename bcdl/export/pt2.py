@@ -8,7 +8,7 @@ import torch
 from bcdl.capture.calls import as_array, tensors_in
 from bcdl.capture.module import ProgramModule
 from bcdl.export.checks import checked
-from bcdl.export.footprint import Footprint, metadata, require_graph, write_for_runtime
+from bcdl.export.footprint import Footprint, metadata, write_for_runtime
 from bcdl.graph.program import Program
 from bcdl.graph.weights import Array
 from bcdl.torch_internals import drop_guards
@@ -16,7 +16,6 @@ from bcdl.torch_internals import drop_guards
 
 def write(program: Program, folder: Path, allow_worse: bool = False) -> Footprint:
     """Writes `model.pt2`, for any batch size."""
-    require_graph(program)
     module = ProgramModule(program).eval()
     for op in module.nodes:  # as parameters, torch 2.9 would load them asking for gradients
         for name, parameter in list(op.named_parameters()):

@@ -17,8 +17,8 @@ _UNLIKE = 64  # a channel that is so much narrower than the input's range loses 
 _OFFSET = 1.5  # in reaches. Values that start from 0 have their centre at 1
 
 
-def with_ranges(program: Program, *inputs: Array) -> Program:
-    """Measures them on a batch for each input, and rounds them outwards to what a file stores."""
+def with_ranges(program: Program, examples: Array) -> Program:
+    """Measures them on a batch, and rounds them outwards to what a file stores."""
     reach = np.zeros((len(program.shapes), 2))
     lows: list[Array] = []
     highs: list[Array] = []
@@ -29,9 +29,8 @@ def with_ranges(program: Program, *inputs: Array) -> Program:
             lows.append(x.min((0, *range(2, x.ndim))))
             highs.append(x.max((0, *range(2, x.ndim))))
 
-    require(len(inputs[0]), "Activation ranges cannot be measured on no examples. Give some.")
     with np.errstate(all="ignore"):
-        predict(program, *(np.asarray(x, np.float32) for x in inputs), watch=watch)
+        predict(program, np.asarray(examples, np.float32), watch=watch)
     require(
         np.isfinite(reach).all(),
         "The model's activations are not finite on these examples. Give examples with no NaN or "
@@ -43,7 +42,7 @@ def with_ranges(program: Program, *inputs: Array) -> Program:
     program = replace(program, ranges=ranges, byte_range=None, extents=())
     if program.signature.pixels or program.signature.rate:  # these go in as they are
         return program
-    if byte_range := _byte_range(program, np.asarray(inputs[0])):
+    if byte_range := _byte_range(program, examples):
         return replace(program, byte_range=byte_range)
     return replace(program, extents=_extents(np.min(lows, 0), np.max(highs, 0)))
 

@@ -9,7 +9,7 @@ import torch
 from programs import listed
 
 from bcdl.export import c, onnx, pt2
-from bcdl.export.footprint import port_names
+from bcdl.export.footprint import ports
 
 STRICT = ["cc", "-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror"]
 DRIVER = """
@@ -39,7 +39,7 @@ def build_and_run(folder, main, *flags, stdin=b""):
 
 def in_c(program, x, folder, flags=("-O3",), others=()):
     c.write(program, folder)
-    inputs, outputs = port_names(program)
+    inputs, outputs = map(list, ports(program))
     driver = DRIVER.format(
         arrays=", ".join(
             f"{a}[MODEL_{a.replace('logits', 'output').upper()}_SIZE]" for a in inputs + outputs
@@ -67,7 +67,7 @@ def open_session(path, optimised=None):
 
 def in_onnxruntime(program, x, folder, others=()):
     [path] = onnx.write(program, folder).files
-    inputs, outputs = port_names(program)
+    inputs, outputs = map(list, ports(program))
     return one_or_all(open_session(path).run(outputs, dict(zip(inputs, (x, *others), strict=True))))
 
 

@@ -13,8 +13,6 @@ import torch
 from programs import NAMES, Builder, every_op, inputs_for, residual, several_ports, small_lenet
 from runtimes import open_session
 
-from bcdl import BcdlError
-from bcdl.capture.state import state_of
 from bcdl.export import c, onnx, pt2
 from bcdl.export.footprint import narrowest
 from bcdl.graph import ops
@@ -57,12 +55,6 @@ def test_exports_carry_the_task_and_the_features(tmp_path):
                 "last_axis": False,
             },
         }
-
-
-@pytest.mark.parametrize("module", [c, onnx, pt2])
-def test_weights_without_a_graph_are_refused(module, tmp_path):
-    with pytest.raises(BcdlError, match=r"format=safetensors.*load_into"):
-        module.write(state_of(torch.nn.Linear(2, 2)), tmp_path)
 
 
 @pytest.mark.parametrize("module", [c, onnx, pt2])

@@ -1,12 +1,11 @@
 """What the header tells its reader about the inputs and outputs."""
 
-from dataclasses import replace
 from textwrap import wrap
 
 import numpy as np
 
 from bcdl.export.c.literals import quoted
-from bcdl.export.footprint import port_names
+from bcdl.export.footprint import ports
 from bcdl.graph.ops import Mask
 from bcdl.graph.program import Program
 from bcdl.graph.shrink import unused_inputs
@@ -15,11 +14,11 @@ from bcdl.tasks.task import Task
 _WIDTH = 94  # a line of 100, less the comment's marks
 
 
-def guide(program: Program, outputs: str = "logits", as_logits: bool = False) -> list[list[str]]:
+def guide(program: Program, outputs: str) -> list[list[str]]:
     """Paragraphs for comments, each a list of lines. `outputs` names their array."""
     paragraphs = []
-    unused = unused_inputs(program)
-    if named := list(zip(port_names(program)[0], program.keywords, strict=False)):
+    inputs, unused = ports(program)[0], unused_inputs(program)
+    if named := list(zip(inputs, program.keywords, strict=False)):
         paragraphs.append([f"{port} is the model's argument {quoted(key)}." for port, key in named])
     if rate := program.signature.rate:
         paragraphs.append([f"Sound: one channel, {rate} samples a second, from -32768 to 32767."])
@@ -29,13 +28,12 @@ def guide(program: Program, outputs: str = "logits", as_logits: bool = False) ->
             for i, (name, pruned) in enumerate(zip(features, unused[0].flat, strict=False))
         ]
         paragraphs.append(['Features, in their own units. "column=value" is 1 or 0.', *listing])
-    for name, mask in zip(port_names(program)[0], unused, strict=True):
+    for name, mask in zip(inputs, unused, strict=True):
         if mask.any():
             count = f"{mask.sum()} of the {mask.size} values of {name}"
             effect = "were pruned away. Any finite value there gives the same outputs:"
             paragraphs.append(wrap(f"{count} {effect}", _WIDTH) + wrap(_runs(mask), _WIDTH))
     if task := program.task:
-        task = replace(task, probabilities=False) if as_logits else task
         place = "class {}" if task.kind == "binary" else "output {}"
         if np.prod(program.output_shape) == len(task.names) and task.kind != "binary":
             place = outputs + "[{}]"

@@ -1,18 +1,39 @@
-"""What both kinds of C export share: their templates' filters, and the rules for names."""
+"""What both kinds of C export share: the rules for names, and the filling of templates."""
 
 import re
+from collections.abc import Mapping
 from math import prod
 from pathlib import Path
 
-from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from bcdl import __version__
 from bcdl.errors import printable, require
-from bcdl.export.c import literals
+from bcdl.export.c.guide import guide
+from bcdl.export.c.literals import array, real, text
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
 # The folder is on the include path, so a header of such a name would hide the C library's.
 _SYSTEM_HEADERS = ("stdint", "stddef", "stdio", "stdlib", "string", "math", "inttypes", "features")
+
+_TEMPLATES = Environment(
+    loader=PackageLoader("bcdl.export"),
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
+_TEMPLATES.filters.update(real=real, array=array, text=text, prod=prod, guide=guide)
+_TEMPLATES.filters["cell"] = lambda kind: "uint8_t" if kind == "uint8" else "short_t"
+
+
+def render(kind: str, files: Mapping[str, str], **values: object) -> dict[str, str]:
+    """The text of each file, from its template in the folder `kind`."""
+    values["version"] = __version__
+    return {
+        path: _TEMPLATES.get_template(f"{kind}/{template}.jinja").render(values)
+        for path, template in files.items()
+    }
 
 
 def check_names(prefix: str, name: str, folder: Path) -> None:
@@ -30,20 +51,3 @@ def check_names(prefix: str, name: str, folder: Path) -> None:
             f"{printable(header.name)} in that folder has the prefix {prefix} already, so their "
             f"names would clash. Give this model a prefix of its own, such as prefix={name}_net.",
         )
-
-
-def templates(package: str = "bcdl.export.c", folder: str = ".") -> Environment:
-    """Those in a package's folder, and then the float export's."""
-    loaders = [PackageLoader(package, folder), PackageLoader("bcdl.export.c", ".")]
-    environment = Environment(
-        loader=ChoiceLoader(loaders),
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-    environment.filters.update(
-        real=literals.real, array=literals.array, text=literals.text, prod=prod
-    )
-    environment.globals["version"] = __version__
-    return environment

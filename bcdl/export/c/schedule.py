@@ -4,16 +4,21 @@ Most ops make one channel at a time. A run of them shares a loop over the channe
 convolution followed by pooling holds one unpooled channel and never all of them.
 """
 
+import re
 from collections import Counter
-from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
-from bcdl.export.footprint import port_names
+import numpy as np
+
+from bcdl.export.c.tables import Tables, tables
+from bcdl.export.footprint import ports
+from bcdl.export.memory import Buffer, pack
 from bcdl.graph import ops
 from bcdl.graph.ops import Shape
 from bcdl.graph.program import Program
 
+_FLOAT = np.dtype(np.float32)
 ELEMENT_WISE = ops.Activation | ops.Affine | ops.Arithmetic
 READS_ONE_CHANNEL = ELEMENT_WISE | ops.Pooling | ops.Resampling | ops.Join
 MAKES_ONE_CHANNEL = READS_ONE_CHANNEL | ops.Layer | ops.Permute
@@ -39,41 +44,48 @@ class Step(NamedTuple):
     op: ops.Op
     inputs: list[Value]
     output: Value
+    tables: Tables
+
+    @property
+    def kernel(self) -> str:
+        """Its macro in the templates: "adaptive_pool" for an `AdaptivePool`."""
+        return re.sub(r"\B([A-Z])", r"_\1", type(self.op).__name__).lower()
+
+    @property
+    def by_channel(self) -> bool:
+        return isinstance(self.op, MAKES_ONE_CHANNEL)
 
 
 Stage = list[Step]
 
 
-@dataclass(eq=False)
-class Buffer:
-    """`size` floats of the array `base`, in use from stage `first` to stage `last`."""
+class Schedule:
+    def __init__(self, program: Program) -> None:
+        self.steps, results = _steps(program)
+        self.stages = _stages(self.steps, results)
+        inputs, outputs = ports(program)
+        numbers = [*range(0, -len(inputs), -1), *results]
+        arrays = [Buffer(prod(shape), _FLOAT, name) for name, shape in (inputs | outputs).items()]
+        callers = dict(zip(numbers, arrays, strict=True))
+        self._buffers = buffers = _buffers(self.stages, callers)
+        uses = [
+            [buffers[x.number] for step in stage for x in (*step.inputs, step.output)]
+            for stage in self.stages
+        ]
+        self.unread = [x for x in inputs if not any(b.name == x for used in uses for b in used)]
+        self._offsets = pack(uses)
+        self.nbytes = max((at + b.nbytes for b, at in self._offsets.items()), default=0)
 
-    size: int
-    first: int
-    last: int
-    base: str = "arena"
-    offset: int = 0
-    one_channel: bool = False
+    def arguments(self, step: Step) -> list[str]:
+        """What the step's function is called with, where `c` is the channel being made."""
+        inputs = [self._pointer(x, isinstance(step.op, READS_ONE_CHANNEL)) for x in step.inputs]
+        return [*inputs, self._pointer(step.output, step.by_channel)]
 
-    @property
-    def end(self) -> int:
-        return self.offset + self.size
-
-
-class Schedule(NamedTuple):
-    stages: list[Stage]
-    buffers: dict[int, Buffer]  # by value number
-    arena: int  # floats
-
-
-def schedule(program: Program) -> Schedule:
-    steps, results = _steps(program)
-    inputs, outputs = port_names(program)
-    callers = dict(zip(results, outputs, strict=True)) | {-n: x for n, x in enumerate(inputs)}
-    stages = _stages(steps, results)
-    buffers = _buffers(stages, callers)
-    shared = dict.fromkeys(buffer for buffer in buffers.values() if buffer.base == "arena")
-    return Schedule(stages, buffers, _pack(list(shared)))
+    def _pointer(self, value: Value, to_channel: bool) -> str:
+        buffer = self._buffers[value.number]
+        start = buffer.name or f"arena + {self._offsets[buffer] // _FLOAT.itemsize}"
+        has_channels = buffer.size > value.plane
+        return f"{start} + c * {value.plane}" if to_channel and has_channels else start
 
 
 def _steps(program: Program) -> tuple[list[Step], list[int]]:
@@ -83,7 +95,7 @@ def _steps(program: Program) -> tuple[list[Step], list[int]]:
     def add(op: ops.Op, inputs: list[Value], shape: Shape) -> Value:
         if isinstance(op, ops.Reshape | ops.Port):
             return Value(inputs[0].number, shape)
-        steps.append(Step(op, inputs, Value(len(steps) + 1, shape)))
+        steps.append(Step(op, inputs, Value(len(steps) + 1, shape), tables(op, inputs[0].shape)))
         return steps[-1].output
 
     inputs = [Value(-number, shape) for number, shape in enumerate(program.input_shapes)]
@@ -104,7 +116,7 @@ def _stages(steps: list[Step], results: list[int]) -> list[Stage]:
     for step in steps[1:]:
         before = stages[-1][-1]
         if (
-            isinstance(before.op, MAKES_ONE_CHANNEL)
+            before.by_channel
             and isinstance(step.op, READS_ONE_CHANNEL)
             and {x for x in step.inputs if x.number == before.output.number} == {before.output}
             and before.output.shape[0] == step.output.shape[0]
@@ -116,48 +128,33 @@ def _stages(steps: list[Step], results: list[int]) -> list[Stage]:
     return stages
 
 
-def _buffers(stages: list[Stage], callers: dict[int, str]) -> dict[int, Buffer]:
-    """`callers` names the values that are the caller's own arrays."""
+def _buffers(stages: list[Stage], callers: dict[int, Buffer]) -> dict[int, Buffer]:
+    """By value number. `callers` holds those that are the caller's own arrays."""
     last_read = {
         x.number: now for now, stage in enumerate(stages) for step in stage for x in step.inputs
     }
-    buffers = {number: Buffer(0, 0, len(stages), name) for number, name in callers.items()}
+    buffers = dict(callers)
     for now, stage in enumerate(stages):
         plane = None
-        for op, _, output in stage[:-1]:
+        for op, _, output, _ in stage[:-1]:
             if plane is None or plane.size != output.plane or not isinstance(op, ELEMENT_WISE):
-                plane = Buffer(output.plane, now, now, one_channel=True)
+                plane = Buffer(output.plane, _FLOAT)
             buffers[output.number] = plane
         output = stage[-1].output
         if output.number not in callers:
-            buffer = _spent_input(stage, buffers, now) or Buffer(output.size, now, now)
-            buffer.last = last_read.get(output.number, now)
-            buffers[output.number] = buffer
+            spent = (b for b in _spent(stage, buffers, last_read, now) if b.size == output.size)
+            buffers[output.number] = next(spent, Buffer(output.size, _FLOAT))
     return buffers
 
 
-def _spent_input(stage: Stage, buffers: dict[int, Buffer], now: int) -> Buffer | None:
-    """A buffer that the stage can overwrite: read element by element here, and never again."""
-    reads = [
-        (buffers[x.number], isinstance(op, ELEMENT_WISE) and x.shape == output.shape)
-        for op, inputs, output in stage
-        for x in inputs
-    ]
-    for buffer, _ in reads:
-        fits = buffer.size == stage[-1].output.size and not buffer.one_channel
-        in_step = all(element_wise for other, element_wise in reads if other is buffer)
-        if fits and in_step and buffer.last == now:
-            return buffer
-    return None
-
-
-def _pack(buffers: list[Buffer]) -> int:
-    """Gives each buffer, largest first, the lowest free offset. Returns the floats needed."""
-    placed: list[Buffer] = []
-    for buffer in sorted(buffers, key=lambda buffer: -buffer.size):
-        for other in sorted(placed, key=lambda other: other.offset):
-            together = other.first <= buffer.last and buffer.first <= other.last
-            if together and other.offset < buffer.end and buffer.offset < other.end:
-                buffer.offset = other.end
-        placed.append(buffer)
-    return max((buffer.end for buffer in placed), default=0)
+def _spent(
+    stage: Stage, buffers: dict[int, Buffer], last_read: dict[int, int], now: int
+) -> list[Buffer]:
+    """Those that the stage can overwrite: read element by element here, and never again."""
+    spent: dict[Buffer, bool] = {}
+    for op, inputs, output, _ in stage:
+        for x in inputs:
+            in_step = isinstance(op, ELEMENT_WISE) and x.shape == output.shape
+            buffer = buffers[x.number]
+            spent[buffer] = spent.get(buffer, True) and in_step and last_read[x.number] == now
+    return [buffer for buffer in spent if spent[buffer] and not buffer.name]

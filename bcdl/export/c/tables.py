@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from bcdl.export.c.schedule import Step
 from bcdl.export.footprint import narrowest
 from bcdl.graph import ops
 from bcdl.graph.weights import Array
@@ -11,23 +10,20 @@ Tables = dict[str, Array]
 _MAX_GAP = 255
 
 
-def tables(step: Step) -> Tables:
-    """The arrays that one step reads, by name."""
-    match op := step.op:
+def tables(op: ops.Op, x: ops.Shape) -> Tables:
+    """The arrays that an op reads, by name, if its first input has this shape."""
+    match op:
         case ops.Layer():
             matrix = op.weights.values.reshape(len(op.weights.values), -1)
-            stored = min({"values": narrowest(matrix.ravel())}, _sparse(matrix), key=nbytes)
+            stored = min({"values": narrowest(matrix.ravel())}, _sparse(matrix), key=_nbytes)
             return stored | _floats(step=op.weights.step, bias=op.weights.bias)
         case ops.Pooling():
-            _, height, width = step.inputs[0].shape
-            return {
-                "rows": narrowest(np.ravel(op.windows(0, height))),
-                "columns": narrowest(np.ravel(op.windows(1, width))),
-            }
+            rows, columns = (narrowest(op.windows(axis, x[1 + axis]).ravel()) for axis in (0, 1))
+            return {"rows": rows, "columns": columns}
         case ops.Resampling():
             arrays = {}
             for axis, name in enumerate(("row", "column")):
-                low, _, share = op.taps(axis, step.inputs[0].shape[1 + axis])
+                low, _, share = op.taps(axis, x[1 + axis])
                 arrays[f"{name}s"] = narrowest(low)
                 arrays |= _floats(**{f"{name}_shares": share}) if share.any() else {}
             return arrays
@@ -40,7 +36,7 @@ def tables(step: Step) -> Tables:
     return {}
 
 
-def nbytes(arrays: Tables) -> int:
+def _nbytes(arrays: Tables) -> int:
     return sum(array.nbytes for array in arrays.values())
 
 

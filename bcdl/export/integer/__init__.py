@@ -7,13 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bcdl.export.c.guide import guide
-from bcdl.export.c.rendering import check_names, templates
+from bcdl.export.c.rendering import check_names, render
 from bcdl.export.footprint import Footprint, write_files
 from bcdl.export.integer import sizes
-from bcdl.export.integer.cells import BYTE, Buffer
 from bcdl.export.integer.layout import Layout
 from bcdl.export.integer.lowering import lower
+from bcdl.export.memory import Buffer
 from bcdl.graph.program import Program
 from bcdl.graph.weights import Array
 from bcdl.tasks.check import Check
@@ -69,30 +68,22 @@ class Firmware:
     ) -> Footprint:
         """Every public name in C starts with `prefix`, and each source file's with `name`."""
         check_names(prefix, name, Path(folder))
-        twin, layout, trial = self.twin, self.layout, _Trial()
-        environment = templates(__name__, "templates")
-        environment.filters["cell"] = lambda kind: "uint8_t" if kind == BYTE else "short_t"
-        expected = twin.predict_int(trial.inputs(twin.input)).ravel()
-        values = {
-            **vars(layout),
-            "prefix": prefix,
-            "name": name,
-            "sha256": self._sha256,
-            "twin": twin,
-            "kind": twin.kind,
-            "scratch": layout.memory.size,
-            "names": twin.program.output_names,
-            "guide": guide(twin.program, "outputs", as_logits=twin.left_off),
-            "fixed_point": _fixed_point(twin.gains, twin.offsets),
-            "trial": trial,
-            "expected": expected,
-            "constants": sizes.arrays(layout),
-        }
         shared = {path: path for path in SHARED_FILES if not Path(folder, path).exists()}
-        sources = {
-            path: environment.get_template(f"{template}.jinja").render(values)
-            for path, template in (file_names(name) | shared).items()
-        }
+        twin, trial = self.twin, _Trial()
+        sources = render(
+            "integer",
+            file_names(name) | shared,
+            **vars(self.layout),
+            program=twin.program,
+            prefix=prefix,
+            name=name,
+            sha256=self._sha256,
+            twin=twin,
+            fixed_point=_fixed_point(twin.gains, twin.offsets),
+            trial=trial,
+            expected=twin.predict_int(trial.inputs(twin.input)).ravel(),
+            constants=sizes.arrays(self.layout),
+        )
         files = write_files(Path(folder), sources)
         return Footprint(files, self.flash, self.ram, sizes.NOTE, str(self.check))
 

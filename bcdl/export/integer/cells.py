@@ -1,11 +1,12 @@
 """Where integer activations lie, and which real numbers they stand for."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import gcd, prod
 from typing import NamedTuple
 
 import numpy as np
 
+from bcdl.export.memory import Buffer
 from bcdl.graph.ops import Shape
 from bcdl.graph.program import Range
 from bcdl.graph.weights import Array
@@ -22,24 +23,6 @@ class Unsupported(Exception):
 class TooFine(Unsupported):
     def __init__(self) -> None:
         super().__init__("where its outputs are so much smaller than they could be")
-
-
-@dataclass(eq=False)
-class Buffer:
-    """`size` cells: an array of the caller's if it has a `name`, or else part of the scratch."""
-
-    size: int
-    kind: np.dtype[np.integer]
-    name: str | None = None
-    value: int = 0  # the program's, where it holds one that layers make
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.kind.itemsize
-
-    @property
-    def limits(self) -> tuple[int, int]:
-        return int(np.iinfo(self.kind).min), int(np.iinfo(self.kind).max)
 
 
 class Grid(NamedTuple):
@@ -76,9 +59,6 @@ class View:
     def cell(self, real: float) -> int:
         """The one that stands nearest to `real`."""
         return round(float(np.clip(real / self.scale + self.zero, *self.buffer.limits)))
-
-    def reshaped(self, shape: Shape) -> "View":
-        return replace(self, places=self.places.reshape(shape))
 
     @property
     def is_whole(self) -> bool:

@@ -8,7 +8,7 @@ from bcdl.data.usual import suspicion
 from bcdl.errors import WorseError, require
 from bcdl.export.integer import Firmware
 from bcdl.export.integer.cells import BYTE
-from bcdl.export.integer.lowering import require_one_port, result
+from bcdl.export.integer.lowering import require_one_port
 from bcdl.export.integer.plan import Plan
 from bcdl.graph.interpreter import predict
 from bcdl.graph.program import Program
@@ -54,12 +54,6 @@ def checked_firmware(
 
 
 def _check(twin: Plan, x: Array, what: str, data: str) -> Check:
-    """The file is read where the twin ends, before a softmax or sigmoid that is left off."""
-    program, (last, left_off) = twin.program, result(twin.program)
-    parts: list[Array] = []
-    predict(program, x, watch=lambda value, y: parts.append(y) if value == last else None)
-    found, task = twin.predict(x), program.task
-    task = replace(task, probabilities=False) if task and left_off else task
-    expected = np.concatenate(parts).reshape(found.shape)
-    check = compare(task, [expected], [found], what=what, data=data)
+    expected = predict(twin.program, x)
+    check = compare(twin.program.task, [expected], [twin.predict(x)], what=what, data=data)
     return check if check.file_error else replace(check, worst=None)

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bcdl.export.integer.cells import BYTE, SHORT, Buffer, View
+from bcdl.export.integer.cells import BYTE, SHORT, View
 from bcdl.export.integer.layer import Draft
+from bcdl.export.memory import Buffer
 from bcdl.graph import ops
 from bcdl.graph.program import Program, Range
 from bcdl.graph.ranges import entry_lines
@@ -32,12 +33,9 @@ class Features:
     def read_by(self, conv: ops.Conv) -> Draft:
         """Its weights take the shares, and its bias the centres."""
         old = conv.weights
-
-        def by_weight(vector: Array) -> Array:
-            return vector.reshape(conv.groups, -1, 1, 1).repeat(len(old.bias) // conv.groups, 0)
-
-        step, values = old.step.astype(np.float64), old.values * by_weight(self.shares)
-        bias = old.bias + step * (old.values * by_weight(self.centres)).sum((1, 2, 3))
+        shares, centres = (conv.by_row(v)[:, :, None, None] for v in (self.shares, self.centres))
+        step, values = old.step.astype(np.float64), old.values * shares
+        bias = old.bias + step * (old.values * centres).sum((1, 2, 3))
         largest = np.abs(values).max((1, 2, 3))
         finer = np.exp2(np.ceil(np.log2(_FINEST / np.where(largest, largest, _FINEST))))
         finer = finer.clip(1, 1 / self.shares.min())
@@ -61,7 +59,7 @@ def input_of(program: Program) -> Input:
     signature, size = program.signature, prod(program.signature.shape)
     buffer = Buffer(size, BYTE if signature.pixels or program.byte_range else SHORT, "input")
     if buffer.kind == BYTE or signature.rate:
-        places, _ = entry_lines(replace(program, nodes=()))
+        places = program.entering(np.arange(size)[None])[0]
         low, high = program.byte_range or (0, 255)
         gain = 255 / (high - low)
         line = np.array([[gain], [0 - low * gain]], np.float32)

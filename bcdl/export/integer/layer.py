@@ -17,7 +17,7 @@ from bcdl.graph.weights import Array, Weights
 
 NO_POOL = ops.Pool("max", (1, 1), (1, 1))
 _FEWEST_SUMS = 32  # in a tile; with fewer, decoding a weight takes longer than using it
-_OUTPUT_TOP = 1 << 20  # the largest that an output could be, in its own units
+OUTPUT_TOP = 1 << 20  # the largest that an output could be, in its own units
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,10 +96,6 @@ class Draft:
         sums = np.abs(weights.values).sum((1, 2, 3)) * weights.step.astype(np.float64) * largest
         return sums + np.abs(weights.bias)
 
-    def output_scales(self) -> Array:
-        scales = (self.bounds() / _OUTPUT_TOP).astype(np.float32)
-        return np.where(scales > 0, scales, scales.max() or np.float32(1))
-
     def step(self, y: View, at: int = 0) -> Layer:
         x, (grid, conv) = self.x, _on_grid(self.conv, self.x)
         old = conv.weights
@@ -114,7 +110,7 @@ class Draft:
         terms = old.bias.astype(np.float64) / y.scale
         terms -= values.sum((1, 2, 3)) * factors * (x.zero * spacing - zero)
         factors = np.where(bounds > 0, factors, (factors * (bounds > 0)).max())
-        top = min(y.buffer.limits[1], _OUTPUT_TOP)
+        top = min(y.buffer.limits[1], OUTPUT_TOP)
         rescale = Rescale.of(bounds, factors, terms, old.bias_step / y.scale, y.zero, top)
         conv = replace(conv, weights=Weights(values, np.ones(1), np.zeros(len(values))))
         clamp = y.cell(self.low), y.cell(self.high)

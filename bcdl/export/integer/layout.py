@@ -1,19 +1,17 @@
 """A plan as it lies in a firmware: the stream, the table of layers, the scratch and the calls."""
 
-from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from bcdl.export.footprint import narrowest
-from bcdl.export.integer.cells import Buffer
 from bcdl.export.integer.layer import Layer
 from bcdl.export.integer.loops import loop_of, pool_of, row_of
-from bcdl.export.integer.memory import arrange
 from bcdl.export.integer.plan import Plan
 from bcdl.export.integer.steps import Step
 from bcdl.export.integer.stream import encode
+from bcdl.export.memory import Buffer, arrange
 from bcdl.graph.weights import Array
 
 _SHORT_INDEX = 1 << 13  # cells up to which an int of 16 bits holds every place, with room for sums
@@ -26,31 +24,23 @@ class Call(NamedTuple):
     arguments: list[str]
 
 
-@dataclass(frozen=True)
 class Table:
     """A row for each layer. Only the fields that differ between layers have `types`, and are
     stored. The others are written into the code as constants."""
 
-    rows: list[dict[str, int]]
-    types: dict[str, np.dtype[np.integer]]
-
-    @classmethod
-    def of(cls, rows: list[dict[str, int]]) -> "Table":
-        whole = Table(rows, {})
+    def __init__(self, rows: list[dict[str, int]]) -> None:
+        self.rows = rows
         read = {
-            "width": whole.splits("width") or whole.overhangs("height"),
-            "tile_width": whole.splits("width"),
-            **dict.fromkeys(["height", "tile_height"], whole.splits("height")),
+            "width": self.splits("width") or self.overhangs("height"),
+            "tile_width": self.splits("width"),
+            **dict.fromkeys(["height", "tile_height"], self.splits("height")),
             **dict.fromkeys(["add", "pool"], False),
         }
         columns = {name: np.array([row[name] for row in rows]) for name in rows[0]}
-        types = {
-            name: _field_type(column)
-            for name, column in columns.items()
-            if np.ptp(column) and read.get(name, True)
-        }
+        stored = [name for name in columns if np.ptp(columns[name]) and read.get(name, True)]
+        types = {name: _field_type(columns[name]) for name in stored}
         # Narrow ones first, as a Cortex-M0 reaches only the first 32 bytes in one instruction.
-        return cls(rows, dict(sorted(types.items(), key=lambda item: item[1].itemsize)))
+        self.types = dict(sorted(types.items(), key=lambda item: item[1].itemsize))
 
     def uses(self, name: str) -> bool:
         return any(row[name] for row in self.rows)
@@ -71,7 +61,8 @@ def _field_type(column: Array) -> np.dtype[np.integer]:
 
 class Layout:
     def __init__(self, plan: Plan) -> None:
-        self.memory = memory = arrange(plan.steps)
+        uses = [(*step.sources, step.target) for step in plan.steps]
+        self.memory = memory = arrange(uses, [step.work for step in plan.steps])
         self.calls: list[Call] = []
         tiled = []
         for step, free in zip(plan.steps, memory.free, strict=True):
@@ -98,8 +89,8 @@ class Layout:
         ]
         # The last layer clamps nothing, so it need not make these fields differ.
         rows[-1] |= {name: rows[0][name] * (len(rows) > 1) for name in ("low", "high")}
-        self.table = Table.of(rows)
-        sizes = [b.nbytes for step in plan.steps for b in (*step.sources, step.target)]
+        self.table = Table(rows)
+        sizes = [buffer.nbytes for buffers in uses for buffer in buffers]
         sizes += [layer.grid.shape[0] * prod(layer.conv.span) for layer, _ in tiled]
         self.index_type = "int" if max(sizes) < _SHORT_INDEX else "int32_t"
         self.position_type = "unsigned" if len(self.stream) < 1 << 11 else "uint32_t"

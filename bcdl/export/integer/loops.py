@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from bcdl.export.integer.layer import NO_POOL, Layer
-from bcdl.export.integer.stream import Coded
 from bcdl.graph import ops
 from bcdl.graph.ops import Pair, Shape
 
@@ -101,7 +100,7 @@ def loop_of(layer: Layer, tile: Pair) -> Loop:
     )
 
 
-def row_of(layer: Layer, tile: Pair, coded: Coded) -> dict[str, int]:
+def row_of(layer: Layer, tile: Pair, coded: dict[str, int]) -> dict[str, int]:
     """A field that is the same in all layers becomes a constant, and its code goes if unused."""
     channels, height, width = layer.shape
     pool, rescale, loop = layer.pool, layer.rescale, loop_of(layer, tile)
@@ -112,10 +111,10 @@ def row_of(layer: Layer, tile: Pair, coded: Coded) -> dict[str, int]:
     )
     grouped = layer.conv.groups > 1
     fields = {
-        **coded._asdict(),
-        "gap_shift": 31 - coded.gap_bits,
-        "value_shift": 31 - coded.value_bits,
-        "fixed_bits": coded.gap_bits + coded.value_bits + 3,
+        **coded,
+        "gap_shift": 31 - coded["gap_bits"],
+        "value_shift": 31 - coded["value_bits"],
+        "fixed_bits": coded["gap_bits"] + coded["value_bits"] + 3,
         "channels": channels,
         "group_rows": grouped and channels // layer.conv.groups,
         "group_taps": grouped and layer.conv.weights.values[0].size,
@@ -130,7 +129,7 @@ def row_of(layer: Layer, tile: Pair, coded: Coded) -> dict[str, int]:
         "outputs": prod(tile),
         "pre": rescale.pre,
         "gain": rescale.gains.min(),
-        "gain_unit": rescale.gain_unit if coded.gain_bits else 0,
+        "gain_unit": rescale.gain_unit if coded["gain_bits"] else 0,
         "unit": rescale.unit,
         "offset": rescale.offset + rescale.biases.min() * rescale.unit,
         "post": rescale.post,

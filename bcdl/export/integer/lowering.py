@@ -1,19 +1,18 @@
 """From a program to integer steps, fusing each op into the one before it where that is exact."""
 
-from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import inf, prod
 
 import numpy as np
 
 from bcdl.errors import BcdlError, require
-from bcdl.export.footprint import require_graph
-from bcdl.export.integer.cells import BYTE, NOWHERE, SHORT, WORD, Buffer, TooFine, Unsupported, View
+from bcdl.export.integer.cells import BYTE, NOWHERE, SHORT, WORD, TooFine, Unsupported, View
 from bcdl.export.integer.inputs import Features, input_of
-from bcdl.export.integer.layer import NO_POOL, Draft, mean
+from bcdl.export.integer.layer import NO_POOL, OUTPUT_TOP, Draft, mean
 from bcdl.export.integer.plan import Plan
 from bcdl.export.integer.spectrum import Spectrum
-from bcdl.export.integer.steps import Lookup, Norm, Step, Sum
+from bcdl.export.integer.steps import Lookup, Norm, Step, SumDraft
+from bcdl.export.memory import Buffer
 from bcdl.graph import ops
 from bcdl.graph.program import Program, Range
 from bcdl.graph.weights import Array, along_channels
@@ -24,25 +23,11 @@ _CHANCES = (ops.Softmax(log=False), ops.Softmax(log=True), ops.Activation("sigmo
 # the rows of a layer, and those of a model with no task, which may be logits.
 _UNLIKE_PARTS, _UNLIKE_ROWS, _UNLIKE_LOGITS = 8, 32, 256
 
-
-@dataclass(frozen=True, eq=False)
-class _SumDraft:
-    sign: int
-    a: View
-    b: View
-    low: float = -inf
-    high: float = inf
-
-    def step(self, y: View) -> Sum:
-        return Sum.of(self.sign, self.a, self.b, y, y.cell(self.low), y.cell(self.high))
-
-
-Value = View | Features | Draft | _SumDraft
+Value = View | Features | Draft | SumDraft
 
 
 def lower(program: Program, wide: bool = False) -> Plan:
     """Refuses, by name, an op that has no integer form. `wide` gives even maps 16 bits."""
-    require_graph(program)
     require_one_port(program)
     require(
         program.ranges,
@@ -62,65 +47,69 @@ def require_one_port(program: Program) -> None:
 
 class _Lowering:
     def __init__(self, program: Program, wide: bool) -> None:
-        self.program = program
         self.steps: list[Step] = []
         self.values: dict[int, Value] = {}
-        self.readers = Counter(value for node in program.nodes for value in node.inputs)
         # Maps fill the RAM, so they get bytes. The few values of a table's net get 16 bits.
         has_maps = any(len(shape) == 3 for shape in program.shapes[1:])
         self.kind = BYTE if (has_maps or program.signature.pixels) and not wide else SHORT
-        self.last, self.left_off = result(program)
+        program, self.left_off = _without_chances(program)
+        self.program = program
         # Callers compare logits unscaled, so those keep one scale.
         self.logits = program.task.kind != "regression" if program.task else self.left_off
-        self.tail = set() if self.logits else {self.last}  # values that are only moved from here on
-        for value in range(self.last, 0, -1):
+        last = len(program.nodes)
+        self.tail = set() if self.logits else {last}  # values that are only moved from here on
+        for value in range(last, 0, -1):
             op, inputs = program.nodes[value - 1]
             if value in self.tail and isinstance(op, _MOVES | ops.Concat):
-                self.tail |= {x for x in inputs if self.readers[x] == 1}
+                self.tail |= {x for x in inputs if program.readers[x] == 1}
         self.units: dict[int, Array] = {}  # what the cells of such a value were divided by
         self.ranges = list(program.ranges)  # after that
 
     def plan(self) -> Plan:
-        program, last = self.program, self.last
+        program, last = self.program, len(self.program.nodes)
         first, self.values[first], source, gains, offsets = input_of(program)
         for value in range(first + 1, last + 1):
             op, inputs = program.nodes[value - 1]
             try:
                 self.values[value] = self._lowered(op, inputs, value)
-                if value < last and self.readers[value] != 1:
-                    if not isinstance(self.values[value], Features):
-                        self._view(value)
-                elif value == last:
+                if value == last:
                     self.values[value] = self._open(value)
+                elif program.readers[value] > 1 and not isinstance(self.values[value], Features):
+                    self._view(value)
             except Unsupported as reason:
                 raise BcdlError(
                     f"{type(op).__name__} (op {value} of this model) has no integer form"
                     f"{f' {reason}'.rstrip()}. Use the float C export, or change the net."
                 ) from None
-        output, scales = self._output(max(first, last))
+        output, scales = self._output(last)
         sides = source, gains, offsets, output, scales
         return Plan(program, self.steps, self.kind, *sides, self.left_off)
 
     def _output(self, value: int) -> tuple[Buffer, Array]:
         """With one scale, or one for each output where a price, say, would drown a rate."""
         draft, size = self._open(value), prod(self.program.output_shape)
-        by_row = draft.output_scales()
-        scales = by_row.max(keepdims=True)
-        output = View(Buffer(size, WORD, "outputs"), np.arange(size), float(scales[0]))
         if self._are_unlike(draft):
-            draft = draft.scaled(ops.Affine(scales / by_row, 0 * by_row))
-            scales = by_row.repeat(size // len(by_row))
-        if value in self.units:
-            scales = (scales * self.units[value].ravel()).astype(np.float32)
+            draft = self._evened(draft, value, draft.bounds().max())
+        scale = np.float32(draft.bounds().max() / OUTPUT_TOP or 1)
+        output = View(Buffer(size, WORD, "outputs"), np.arange(size), float(scale))
         self.steps.append(draft.step(output))
-        return output.buffer, scales
+        return output.buffer, (scale * np.ravel(self.units.get(value, 1))).astype(np.float32)
 
     def _are_unlike(self, draft: Draft) -> bool:
-        """Whether its rows need a scale each."""
-        scales = draft.output_scales()
-        varying = scales[draft.conv.weights.values.any((1, 2, 3))]
+        """Whether its rows need a scale each, and can have one: it clips at 0 only."""
+        bounds, varies = draft.bounds(), draft.conv.weights.values.any((1, 2, 3))
         most = _UNLIKE_ROWS if self.program.task else _UNLIKE_LOGITS
-        return not self.logits and scales.max() > most * varying.min(initial=inf)
+        unlike = bounds.max() > most * bounds[varies & (bounds > 0)].min(initial=inf)
+        return unlike and not self.logits and {draft.low, draft.high} <= {-inf, 0, inf}
+
+    def _evened(self, draft: Draft, value: int, size: float) -> Draft:
+        """Enlarges the rows that cannot come near `size`. The outputs' scales undo that."""
+        units, shape = (draft.bounds() / size).clip(max=1), self.program.shapes[value]
+        units[units == 0] = 1
+        earlier = self.units.get(value, np.ones(shape))
+        self.units[value] = along_channels(units, len(shape)) * earlier
+        self.ranges[value] = Range(-size * (draft.low < 0), size * (draft.high > 0))
+        return draft.scaled(ops.Affine(1 / units, 0 * units))
 
     def _joined(self, parts: tuple[int, ...], value: int) -> View:
         """Parts that only go on to the outputs are each brought to the same size, if they are
@@ -162,14 +151,14 @@ class _Lowering:
             case ops.Pool():
                 return self._read(source, _average(op, self.program.shapes[source]))
             case ops.Activation(kind="relu" | "clip"):
-                draft = held if isinstance(held, _SumDraft) else self._draft(source)
+                draft = held if isinstance(held, SumDraft) else self._draft(source)
                 bounds = op.apply(np.array([draft.low, draft.high]))
                 return replace(draft, low=float(bounds[0]), high=float(bounds[1]))
             case ops.Affine():
                 return self._scaled(op, source)
             case ops.Add() | ops.Subtract():
                 a, b = map(self._whole, inputs)
-                return _SumDraft(1 if isinstance(op, ops.Add) else -1, a, b)
+                return SumDraft(1 if isinstance(op, ops.Add) else -1, a, b)
             case ops.LogMel():
                 step, levels = Spectrum.of(op, self._view(source))
                 self.steps.append(step)
@@ -230,7 +219,7 @@ class _Lowering:
             return held
         held = self._copy(value) if isinstance(held, Features) else held
         if value in self.tail and isinstance(held, Draft) and self._are_unlike(held):
-            held = self._evened(held, value)
+            held = self._evened(held, value, np.abs(self.ranges[value]).max() or 1)
         y = self._new(value)
         while True:
             try:
@@ -241,17 +230,6 @@ class _Lowering:
                 if not isinstance(self.values[value], Features):  # others read those directly
                     self.values[value] = y
                 return y
-
-    def _evened(self, draft: Draft, value: int) -> Draft:
-        """Enlarges the rows that cannot come near the others, if it clips at 0 only."""
-        if not {draft.low, draft.high} <= {-inf, 0, inf}:
-            return draft
-        size, shape = np.abs(self.ranges[value]).max() or 1, self.program.shapes[value]
-        units = (draft.bounds() / size).clip(max=1)
-        units[units == 0] = 1
-        self.units[value] = along_channels(units, len(shape)) * np.ones(shape)
-        self.ranges[value] = Range(-size * (draft.low < 0), size * (draft.high > 0))
-        return draft.scaled(ops.Affine(1 / units, 0 * units))
 
     def _whole(self, value: int) -> View:
         if not (x := self._view(value)).is_whole:
@@ -265,8 +243,8 @@ class _Lowering:
         return self._copy(value) if draft.is_clamped else draft
 
 
-def result(program: Program) -> tuple[int, bool]:
-    """The value that the outputs hold, and whether a softmax or sigmoid follows it."""
+def _without_chances(program: Program) -> tuple[Program, bool]:
+    """The program up to a last softmax or sigmoid, and whether it had one."""
     value, left_off = len(program.nodes), False
     while value:
         op, inputs = program.nodes[value - 1]
@@ -277,7 +255,8 @@ def result(program: Program) -> tuple[int, bool]:
         elif not isinstance(op, ops.Reshape):
             break
         value = inputs[0]
-    return value, left_off
+    task = replace(program.task, probabilities=False) if program.task and left_off else program.task
+    return replace(program, nodes=program.nodes[: max(value, program.entry)], task=task), left_off
 
 
 def _average(op: ops.Pool, shape: ops.Shape) -> ops.Conv:

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bcdl.errors import require
-from bcdl.export.integer.cells import Buffer
 from bcdl.export.integer.steps import Step
+from bcdl.export.memory import Buffer
 from bcdl.graph.limits import working_floats
 from bcdl.graph.program import Program
 from bcdl.graph.weights import Array
@@ -20,7 +20,7 @@ _CHUNK_CELLS = 1 << 21  # batches run in pieces of about this much working memor
 class Plan:
     """An input cell is `raw * gains + offsets`, rounded. Both hold one value, or one for each."""
 
-    program: Program
+    program: Program  # less a last softmax or sigmoid
     steps: list[Step]
     kind: np.dtype[np.integer]  # of the cells that layers make
     input: Buffer
@@ -28,7 +28,7 @@ class Plan:
     offsets: Array
     output: Buffer
     output_scales: Array  # one value, or one for each
-    left_off: bool  # whether the program ends in a softmax or sigmoid that the steps leave off
+    left_off: bool  # whether there was such a softmax or sigmoid
 
     @property
     def takes_raw(self) -> bool:

@@ -19,77 +19,52 @@ NOTE = (
 _POINTER = 4
 _NEAR = 256  # a larger number takes more than one instruction to load
 _SPARE_CODE, _SPARE_STACK = 25, 14  # a byte is added for so many, for nets unlike those of the fit
-_CODE = {
-    "columns": 16,
-    "far scratch": 2,
-    "field": 2,
-    "gain_bits": 16,
-    "group_rows": 26,
-    "int16 product": 19,
-    "layer": 20,
-    "lookup": 70,
-    "loop": 3,
-    "norm": 286,
-    "overhang height": 40,
-    "overhang width": 50,
-    "padded columns": 39,
-    "padded loop": 51,
-    "padded rows": 29,
-    "places": 18,
-    "pool": 66,
-    "pools": 36,
-    "quotient": 15,
-    "ragged pool": 112,
-    "repeats": 16,
-    "rows": 9,
-    "several layers": 56,
-    "spectrum": 650,
-    "split height": 41,
-    "split width": 18,
-    "start": 270,
-    "sum": 80,
-    "tiles": 32,
-    "uint8 product": 11,
-    "wide pool": 114,
-}
-_STACK = {
-    "columns": 4,
-    "far scratch": 4,
-    "group_rows": 8,
-    "int16 product": 8,
-    "lift": 4,
-    "overhang height": 8,
-    "padded columns": 4,
-    "padded rows": 4,
-    "places": 12,
-    "pools": 8,
-    "ragged pool": 12,
-    "signed field": 24,
-    "spectrum": 24,
-    "split height": 16,
-    "split width": 8,
-    "start": 84,
-    "sum": 8,
-    "wide pool": 12,
+# The bytes of code, and of stack.
+_PIECES = {
+    "columns": (16, 4),
+    "far scratch": (2, 4),
+    "field": (2, 0),
+    "gain_bits": (16, 0),
+    "group_rows": (26, 8),
+    "int16 product": (19, 8),
+    "layer": (20, 0),
+    "lift": (0, 4),
+    "lookup": (70, 0),
+    "loop": (3, 0),
+    "norm": (286, 0),
+    "overhang height": (40, 8),
+    "overhang width": (50, 0),
+    "padded columns": (39, 4),
+    "padded loop": (51, 0),
+    "padded rows": (29, 4),
+    "places": (18, 12),
+    "pool": (66, 0),
+    "pools": (36, 8),
+    "quotient": (15, 0),
+    "ragged pool": (112, 12),
+    "repeats": (16, 0),
+    "rows": (9, 0),
+    "several layers": (56, 0),
+    "signed field": (0, 24),
+    "spectrum": (650, 24),
+    "split height": (41, 16),
+    "split width": (18, 8),
+    "start": (270, 84),
+    "sum": (80, 8),
+    "tiles": (32, 0),
+    "uint8 product": (11, 0),
+    "wide pool": (114, 12),
 }
 
 
 def flash(layout: Layout) -> int:
-    code = _total(_CODE, code_pieces(layout))
-    return tables(layout) + code + code // _SPARE_CODE
+    code = sum(_PIECES[piece][0] for piece in code_pieces(layout).elements())
+    return sum(arrays(layout)) + code + code // _SPARE_CODE
 
 
 def ram(layout: Layout) -> int:
-    stack = _total(_STACK, stack_pieces(layout))
+    stack = sum(_PIECES[piece][1] for piece in stack_pieces(layout))
     return layout.memory.size + stack + stack // _SPARE_STACK
-
-
-def _total(sizes: dict[str, int], pieces: Counter[str]) -> int:
-    return sum(size * pieces[piece] for piece, size in sizes.items())
-
-
-def tables(layout: Layout) -> int:
-    return sum(arrays(layout))
 
 
 def arrays(layout: Layout) -> list[int]:
@@ -112,10 +87,9 @@ def code_pieces(layout: Layout) -> Counter[str]:
             "signed field": sum(kind.name in ("int8", "int16") for kind in table.types.values()),
             "several layers": len(table.rows) > 1,
             "far scratch": len(layout.calls) * (layout.memory.size >= _NEAR),
-            "divide": "norm" in pieces,
             "places": layout.needs_places,
             "pools": bool(layout.pools),
-            "tiles": table.uses("sums") and max(row["sums"] for row in table.rows) > 1,
+            "tiles": max(row["sums"] for row in table.rows) > 1,
             **{f"split {side}": table.splits(side) for side in ("height", "width")},
             **{f"overhang {side}": table.overhangs(side) for side in ("height", "width")},
             **{name: table.uses(name) for name in ("group_rows", "repeats", "gain_bits")},
@@ -124,7 +98,6 @@ def code_pieces(layout: Layout) -> Counter[str]:
     for loop in layout.loops:
         (rows, columns), (_, height, width) = loop.sums, loop.taps
         pieces["quotient"] += sum(prod(loop.taps) > n > 1 for n in {width, height * width})
-        pieces["kernel"] += height * width > 1
         if loop.axes:
             pieces.update({"padded loop": 1, "padded rows": rows > 1, "lift": loop.zero != 0})
             pieces["padded columns"] += columns > 1

@@ -10,8 +10,9 @@ from math import log2, prod
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from bcdl.export.integer.cells import BYTE, SHORT, Buffer, Unsupported, View
+from bcdl.export.integer.cells import BYTE, SHORT, Unsupported, View
 from bcdl.export.integer.steps import Step
+from bcdl.export.memory import Buffer
 from bcdl.graph import ops
 from bcdl.graph.weights import Array
 

@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from math import isqrt, sqrt
+from math import inf, isqrt, sqrt
 from typing import Any
 
 import numpy as np
 
-from bcdl.export.integer.cells import BYTE, Buffer, TooFine, Unsupported, View
+from bcdl.export.integer.cells import BYTE, TooFine, Unsupported, View
 from bcdl.export.integer.fixed import LIMIT
+from bcdl.export.memory import Buffer
 from bcdl.graph import ops
 from bcdl.graph.weights import Array
 
@@ -68,26 +69,37 @@ class Sum(Step):
     low: int
     high: int
 
-    @classmethod
-    def of(cls, sign: int, a: View, b: View, y: View, low: int, high: int) -> "Sum":
-        shape = y.places.shape
+    def apply(self, *xs: Array) -> Array:
+        a, b = (x.repeat(n, 1) * g for x, n, g in zip(xs, self.repeats, self.gains, strict=True))
+        return np.clip((a + b + self.offset) >> self.shift, self.low, self.high)
+
+
+@dataclass(frozen=True, eq=False)
+class SumDraft:
+    """`a + sign * b` in real numbers, which a clamp may still join."""
+
+    sign: int
+    a: View
+    b: View
+    low: float = -inf
+    high: float = inf
+
+    def step(self, y: View) -> Sum:
+        a, b, shape = self.a, self.b, y.places.shape
         for x in (a, b):
             if x.places.shape not in (shape, (shape[0], 1, 1), (1,) * len(shape)):
                 raise Unsupported(f"on the shapes {a.places.shape} and {b.places.shape}")
-        factors = np.array([a.scale, sign * b.scale]) / y.scale
+        factors = np.array([a.scale, self.sign * b.scale]) / y.scale
         term = y.zero + 0.5 - factors @ [a.zero, b.zero]
         largest = np.array([x.buffer.limits[1] + 1 for x in (a, b)])
+        sources = a.buffer, b.buffer
         for shift in range(30, -1, -1):
             gains, offset = np.rint(factors * 2**shift), round(term * 2**shift)
             if np.abs(gains) @ largest + abs(offset) <= LIMIT:
                 repeats = tuple(y.buffer.size // x.buffer.size for x in (a, b))
-                numbers = tuple(map(int, gains)), repeats, offset, shift, low, high
-                return cls((a.buffer, b.buffer), y.buffer, 0, *numbers)
+                numbers = tuple(map(int, gains)), repeats, offset, shift
+                return Sum(sources, y.buffer, 0, *numbers, y.cell(self.low), y.cell(self.high))
         raise TooFine
-
-    def apply(self, *xs: Array) -> Array:
-        a, b = (x.repeat(n, 1) * g for x, n, g in zip(xs, self.repeats, self.gains, strict=True))
-        return np.clip((a + b + self.offset) >> self.shift, self.low, self.high)
 
 
 @dataclass(frozen=True, eq=False)

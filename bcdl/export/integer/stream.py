@@ -6,7 +6,6 @@ those weights: the zeros before it, and its value. Bits fill 32-bit words from t
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,21 +14,14 @@ from bcdl.graph.weights import Array
 
 # C skips a gap's zeros eight at a time. What is left of a weight must fit one read of 32 bits.
 _ROOM = 32 - 8 - 1
+# Of a row's first three numbers, and of the low bits, which a Rice code stores plainly.
+_WIDTHS = ("gain_bits", "bias_bits", "count_bits", "gap_bits", "value_bits")
 
 
-class Coded(NamedTuple):
-    start: int  # a bit of the stream
-    repeats: bool  # whether one row stands for all
-    gain_bits: int
-    bias_bits: int
-    count_bits: int
-    gap_bits: int  # the low bits, which a Rice code stores plainly
-    value_bits: int
-
-
-def encode(layers: Sequence[Layer]) -> tuple[Array, list[Coded]]:
+def encode(layers: Sequence[Layer]) -> tuple[Array, list[dict[str, int]]]:
+    """With the fields that tell C how to read each layer. One that `repeats` stores one row."""
     bits: list[Array] = []
-    coded = []
+    coded: list[dict[str, int]] = []
     for layer in layers:
         gains, biases = layer.rescale.gains // layer.rescale.gain_unit, layer.rescale.biases
         matrix = layer.conv.weights.values.reshape(len(gains), -1)
@@ -38,7 +30,8 @@ def encode(layers: Sequence[Layer]) -> tuple[Array, list[Coded]]:
         pairs = [_pairs(row) for row in (matrix[:1] if repeats else matrix)]
         head_widths = [int(largest).bit_length() for largest in heads.max(0)]
         pair_widths = _rice_widths(*np.concatenate(pairs).T)
-        coded.append(Coded._make([sum(map(len, bits)), repeats, *head_widths, *pair_widths]))
+        coded.append({"start": sum(map(len, bits)), "repeats": repeats})
+        coded[-1] |= zip(_WIDTHS, (*head_widths, *pair_widths), strict=True)
         for head, row in zip(heads, pairs, strict=False):
             fields = zip(head, head_widths, strict=True)
             bits += [number >> np.arange(width)[::-1] & 1 for number, width in fields]

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from bcdl.errors import require
 from bcdl.graph.weights import Array, Weights
 
 Mask = NDArray[np.bool_]
@@ -99,6 +100,18 @@ class Channelwise(Op):
 
     def cut(self, wanted: Mask, *xs: Shape) -> Cut:
         return Cut(self, wanted, [wanted] * len(xs))
+
+
+class Spatial(Channelwise):
+    """Works along the height, and along the width, of each channel of a map."""
+
+    @abstractmethod
+    def length(self, axis: int, length: int) -> int:
+        """The new height (0) or width (1). Refuses an input that does not fit."""
+
+    def shape(self, x: Shape) -> Shape:
+        require(len(x) == 3, f"{type(self).__name__} reads a map, and not shape {x}")
+        return (x[0], self.length(0, x[1]), self.length(1, x[2]))
 
 
 def canonical(shape: Shape) -> Shape:

@@ -31,6 +31,12 @@ class Layer(Op):
     def padded(self) -> bool:
         return False
 
+    def by_row(self, by_channel: Array) -> Array:
+        """Something for each channel of the input, as each row of the weights meets it."""
+        rows, columns = self.weights.values.shape[:2]
+        groups = by_channel.reshape(-1, columns)
+        return groups.repeat(rows // len(groups), 0)
+
     def absorbing(self, x: Array) -> Self:
         """Moves the channels that `x` shows to be constant into the bias. Next to zero padding
         only 0 is constant."""
@@ -38,16 +44,10 @@ class Layer(Op):
         constant = (channels == (0 if self.padded else channels[:, :1])).all(1)
         if not constant.any():
             return self
-        rows, columns = old.values.shape[:2]
-
-        def by_row(per_channel: Array) -> Array:
-            groups = per_channel.reshape(-1, columns)
-            return groups.repeat(rows // len(groups), 0)
-
-        levels = by_row(np.where(constant, channels[:, 0], 0))
-        bias = old.bias + (old.real.reshape(rows, columns, -1).sum(2) * levels).sum(1)
+        levels = self.by_row(np.where(constant, channels[:, 0], 0))
+        bias = old.bias + (old.real.reshape(*levels.shape, -1).sum(2) * levels).sum(1)
         values = old.values.copy()
-        values[by_row(constant)] = 0
+        values[self.by_row(constant)] = 0
         return replace(self, weights=replace(old, values=values, bias=bias.astype(old.bias.dtype)))
 
     def constants(self, x: Array) -> Array:

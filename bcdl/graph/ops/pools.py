@@ -8,14 +8,14 @@ from typing import Literal, Self, get_args
 import numpy as np
 
 from bcdl.errors import require
-from bcdl.graph.ops.base import Channelwise, Cost, Fields, Pair, Shape
+from bcdl.graph.ops.base import Cost, Fields, Pair, Shape, Spatial
 from bcdl.graph.weights import Array
 
 PoolKind = Literal["max", "average"]
 
 
 @dataclass(frozen=True)
-class Pooling(Channelwise):
+class Pooling(Spatial):
     kind: PoolKind
 
     @abstractmethod
@@ -54,12 +54,6 @@ class Pool(Pooling):
     ceil_mode: bool = False
     count_padding: bool = False
 
-    def shape(self, x: Shape) -> Shape:
-        require(len(x) == 3, f"pooling cannot read shape {x}")
-        overlaps = all(2 * p <= k for p, k in zip(self.padding, self.kernel, strict=True))
-        require(overlaps, "pooling pads by more than half its kernel")
-        return (x[0], self._count(0, x[1]), self._count(1, x[2]))
-
     @classmethod
     def stored(cls, fields: Fields, op: "Pool | None", x: Shape) -> Self:
         return cls(
@@ -82,13 +76,14 @@ class Pool(Pooling):
         return super().cost(x)._replace(reads=channels * rows * (height * x[2] + width * columns))
 
     def windows(self, axis: int, length: int) -> Array:
-        first = np.arange(self._count(axis, length)) * self.stride[axis] - self.padding[axis]
+        first = np.arange(self.length(axis, length)) * self.stride[axis] - self.padding[axis]
         last = np.minimum(first + self.kernel[axis], length + self.padding[axis])
         start, stop = first.clip(0), last.clip(max=length)
         return np.c_[start, stop, last - first if self.count_padding else stop - start]
 
-    def _count(self, axis: int, length: int) -> int:
+    def length(self, axis: int, length: int) -> int:
         stride, padding = self.stride[axis], self.padding[axis]
+        require(2 * padding <= self.kernel[axis], "pooling pads by more than half its kernel")
         room = length + 2 * padding - self.kernel[axis]
         if not self.ceil_mode:
             return room // stride + 1
@@ -102,9 +97,8 @@ class AdaptivePool(Pooling):
 
     size: Pair
 
-    def shape(self, x: Shape) -> Shape:
-        require(len(x) == 3, f"pooling cannot read shape {x}")
-        return (x[0], *self.size)
+    def length(self, axis: int, length: int) -> int:
+        return self.size[axis]
 
     @classmethod
     def stored(cls, fields: Fields, op: "AdaptivePool | None", x: Shape) -> Self:

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Self, get_args
 import numpy as np
 
 from bcdl.errors import require
-from bcdl.graph.ops.base import Channelwise, Cost, Fields, Pair, Shape
+from bcdl.graph.ops.base import Cost, Fields, Pair, Shape, Spatial
 from bcdl.graph.weights import Array
 
 # The file stores a position in each of these lists: append only.
@@ -25,12 +25,8 @@ class Taps(NamedTuple):
     share: Array
 
 
-class Resampling(Channelwise):
+class Resampling(Spatial):
     fill: float = 0.0
-
-    @abstractmethod
-    def length(self, axis: int, length: int) -> int:
-        """The new height (0) or width (1). Refuses an input that does not fit."""
 
     @abstractmethod
     def places(self, axis: int, length: int) -> Array:
@@ -49,10 +45,6 @@ class Resampling(Channelwise):
             for axis, length in axes
             if not np.array_equal(self.places(axis, length), np.arange(length))
         }
-
-    def shape(self, x: Shape) -> Shape:
-        require(len(x) == 3, f"only a map can be cropped, padded or resized, and not shape {x}")
-        return (x[0], self.length(0, x[1]), self.length(1, x[2]))
 
     def apply(self, x: Array) -> Array:
         for axis, (low, high, share) in self.passes(x.shape[1:]).items():
