@@ -30,7 +30,9 @@ def test_programs_built_by_hand(build, runtime, tmp_path):
         assert_close(actual, expected)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(
+    "seed", [0, 1, 2, 3, *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 12))]
+)
 def test_random_graphs(seed, tmp_path):
     program = random_program(seed, length=24)
     x = inputs_for(program, 3)
@@ -39,7 +41,13 @@ def test_random_graphs(seed, tmp_path):
     assert_close(in_onnxruntime(program, x, tmp_path), expected)
 
 
-@pytest.mark.parametrize("path", RESULTS, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    [
+        pytest.param(p, id=p.stem, marks=[pytest.mark.slow] * ("tiny" not in p.stem))
+        for p in RESULTS
+    ],
+)
 def test_mnist_through_the_published_files(path, tmp_path):
     with np.load(Path(bcdl.__file__).parent / "data/mnist.npz") as mnist:
         images = mnist["x_test"][::10].astype(np.float32)

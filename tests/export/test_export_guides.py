@@ -72,6 +72,7 @@ def test_microcontroller_guide(model):
         assert "bss" in shell(for_cortex_m)
 
 
+@pytest.mark.slow
 @needs_arm
 def test_runs_on_a_cortex_m(tmp_path, monkeypatch, capsys):
     paths = {tmp_path / f"{build.__name__}.bcdl": build() for build in (every_op, residual)}

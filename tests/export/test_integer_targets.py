@@ -144,6 +144,7 @@ def test_float_c_on_an_avr_with_its_tables_in_flash(tmp_path):
     assert copied == len("failed\n\0passed\n\0")
 
 
+@pytest.mark.slow
 @needs("cmake", "make")
 def test_cmake_builds_a_self_test_that_sees_a_changed_weight(tmp_path):
     Firmware(usual_net(0)).write(tmp_path / "net")
