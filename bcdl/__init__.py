@@ -4,39 +4,30 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from bcdl.api import compress
-    from bcdl.compression.settings import Tuning
-    from bcdl.errors import BcdlError, FormatError, WorseError
-    from bcdl.methods.base import NoisyLayer, Posterior
-    from bcdl.methods.consistency import check_method
-    from bcdl.methods.convert import constrain, convert, freeze, kl
-    from bcdl.methods.mean_field import GaussianLayer
-    from bcdl.model import CompressedModel, load
-    from bcdl.tasks.task import Task
+    from bcdl.api import compress as compress
+    from bcdl.compression.settings import Tuning as Tuning
+    from bcdl.errors import BcdlError as BcdlError
+    from bcdl.errors import FormatError as FormatError
+    from bcdl.errors import WorseError as WorseError
+    from bcdl.methods.base import NoisyLayer as NoisyLayer
+    from bcdl.methods.base import Posterior as Posterior
+    from bcdl.methods.consistency import check_method as check_method
+    from bcdl.methods.convert import constrain as constrain
+    from bcdl.methods.convert import convert as convert
+    from bcdl.methods.convert import freeze as freeze
+    from bcdl.methods.convert import kl as kl
+    from bcdl.methods.mean_field import GaussianLayer as GaussianLayer
+    from bcdl.model import CompressedModel as CompressedModel
+    from bcdl.model import load as load
+    from bcdl.tasks.check import Check as Check
+    from bcdl.tasks.task import Task as Task
 
-__version__ = "0.1.0"
-__all__ = [
-    "BcdlError",
-    "CompressedModel",
-    "FormatError",
-    "GaussianLayer",
-    "NoisyLayer",
-    "Posterior",
-    "Task",
-    "Tuning",
-    "WorseError",
-    "check_method",
-    "compress",
-    "constrain",
-    "convert",
-    "freeze",
-    "kl",
-    "load",
-]
+__version__ = "0.2.0"
 
 # Names load on first use, so that `bcdl.load` and `bcdl --help` never import torch.
 _HOMES = {
     "BcdlError": "errors",
+    "Check": "tasks.check",
     "CompressedModel": "model",
     "FormatError": "errors",
     "GaussianLayer": "methods.mean_field",
@@ -53,6 +44,7 @@ _HOMES = {
     "kl": "methods.convert",
     "load": "model",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

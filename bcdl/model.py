@@ -33,7 +33,12 @@ _BUILT_IN = "Pass its tensors alone: the example's other arguments are built int
 
 
 class CompressedModel:
-    """The bytes of a `.bcdl` file, decoded. What it predicts is what the file predicts."""
+    """The bytes of a `.bcdl` file, decoded. What it predicts is what the file predicts.
+
+    Attributes:
+        content: The file's bytes.
+        check: Its `Check` against the model. None for a file from before format version 3.
+    """
 
     def __init__(self, content: bytes) -> None:
         self.content = content
@@ -46,6 +51,7 @@ class CompressedModel:
 
     @property
     def weights_only(self) -> bool:
+        """Whether it holds a state dict for `load_into`, and no graph."""
         return isinstance(self.stored, State)
 
     @property
@@ -138,6 +144,7 @@ class CompressedModel:
         return model.eval()
 
     def save(self, path: str | PathLike[str]) -> None:
+        """Writes the file whole, or not at all."""
         write_atomically(Path(path), self.content)
 
     def to_torch(self) -> "nn.Module":

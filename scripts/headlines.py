@@ -11,6 +11,7 @@ It exits with an error if a file is larger, or has more error, than the spread o
 import argparse
 import sys
 from pathlib import Path
+from statistics import median_high
 from typing import NamedTuple
 
 import pretrained
@@ -43,13 +44,14 @@ _MAX_BYTES = {"resnet8": 24_000, "distilbert": 14_000_000}
 
 
 def of_recipe(name: str, options: argparse.Namespace) -> Figure:
-    """The file of median error."""
+    """The medians over the seeds."""
     study, row = ("default", "lenet300") if name == "default" else ("records", name)
     for seed in range(options.seeds):
         results.run(options.folder, f"{study}/{row}/{seed}", results.STUDIES[study][row], "auto")
-    jobs = results.by_error(options.folder / study / row)
-    record = results.read(jobs[len(jobs) // 2], "compress")
-    return Figure(record["bytes"], record["test_error"])
+    records = [
+        results.read(job, "compress") for job in results.by_error(options.folder / study / row)
+    ]
+    return Figure(*(median_high(each[key] for each in records) for key in ("bytes", "test_error")))
 
 
 def of_pretrained(name: str, data: str, options: argparse.Namespace) -> Figure:

@@ -1,8 +1,8 @@
-"""How good outputs are: overall, and for each class or output."""
+"""How good outputs are by their targets, for the records of a job."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,43 +25,17 @@ class Metrics:
 
 
 @dataclass(frozen=True)
-class Part:
-    """One class, one side of a label, or one regression output."""
-
-    error: float  # percent, as `Metrics.error`
-    count: int  # the answers that it is measured on
-    kind: Literal["class", "output"] = "class"
-
-    def joined(self, other: "Part") -> "Part":
-        count = self.count + other.count
-        return Part((self.error * self.count + other.error * other.count) / count, count, self.kind)
-
-
-@dataclass(frozen=True)
 class Scores:
     metrics: Metrics
-    parts: dict[str, Part]
     nll: float  # nats for each answer; for regression, a Gaussian's with the residuals' variance
     blind_error: float  # that of the best constant answer
+    at_chance: bool  # a constant answer is as good
     ece: float = 0.0  # the mean gap between confidence and accuracy, from 0 to 1
     calibration: list[dict[str, float]] = field(default_factory=list)  # the bins with examples
-    counts: dict[str, int] = field(default_factory=dict)  # of every class, even an absent one
 
     @property
     def error(self) -> float:
         return self.metrics.error
-
-    @property
-    def at_chance(self) -> bool:
-        """Whether a constant answer is as good, both overall and class by class. A detector of a
-        rare class may well make more errors than a constant, and yet be far from chance."""
-        if self.error < self.blind_error - 1e-9 or self.metrics.balanced_error is None:
-            return self.error >= self.blind_error - 1e-9
-        labels = len(self.parts) > len(self.metrics.recall or ())
-        chance = 1 / (2 if labels else len(self.parts))
-        variance = sum(chance * (1 - chance) / part.count for part in self.parts.values())
-        margin = 2 * variance**0.5 / len(self.parts)  # two standard errors
-        return chance < 1 and self.metrics.balanced_error >= 100 * (1 - chance - margin)
 
 
 def score(task: Task, batches: Iterable[tuple[Array, Array]]) -> Scores:
@@ -93,19 +67,14 @@ def _sum_answers(task: Task, outputs: Array, targets: Array) -> list[Array]:
 
 
 def _classes(task: Task, counts: Array, hits: Array, nats: Array, bins: Array) -> Scores:
-    total = counts.sum()
-    names = sides = task.named(counts.shape[task.has_classes])
-    if not task.has_classes:
-        sides = tuple(side for name in names for side in (f"not {name}", name))
-    parts = {
-        name: Part(float(100 * (count - hit) / count), int(count))
-        for name, count, hit in zip(sides, counts.flat, hits.flat, strict=True)
-        if count
-    }
+    total, present = counts.sum(), counts > 0
+    recalls = 100 * hits / counts.clip(1)
+    named = (recalls[0], present[0]) if task.has_classes else (recalls[:, 1], present[:, 1])
+    rows = zip(task.named(len(named[0])), *(each.tolist() for each in named), strict=True)
     metrics = Metrics(
         float(100 * (total - hits.sum()) / total),
-        float(np.mean([part.error for part in parts.values()])),
-        {name: 100 - parts[name].error for name in names if name in parts},
+        balanced := float(100 - recalls[present].mean()),
+        {name: recall for name, recall, occurs in rows if occurs},
     )
     calibration = [
         {"confidence": sure / count, "accuracy": right / count, "count": int(count)}
@@ -114,8 +83,11 @@ def _classes(task: Task, counts: Array, hits: Array, nats: Array, bins: Array) -
     ]
     blind = float(100 * (total - counts.max(1).sum()) / total)
     ece = float(np.abs(bins[1] - bins[2]).sum() / total)
-    sizes = dict(zip(sides, map(int, counts.flat), strict=True))
-    return Scores(metrics, parts, float(nats / total), blind, ece, calibration, sizes)
+    # A detector of a rare class may make more errors than a constant, and yet be far from chance.
+    chance = 1 / (present.sum() if task.has_classes else 2)
+    margin = 2 * (chance * (1 - chance) / counts[present]).sum() ** 0.5 / present.sum()
+    at_chance = metrics.error >= blind - 1e-9 and 0 < 1 - chance <= balanced / 100 + margin
+    return Scores(metrics, float(nats / total), blind, bool(at_chance), ece, calibration)
 
 
 def _sum_errors(task: Task, outputs: Array, targets: Array) -> list[Array]:
@@ -136,12 +108,9 @@ def _regression(
     def by_name(values: Array) -> dict[str, float]:
         return dict(zip(names, values.tolist(), strict=True))
 
-    parts = {
-        name: Part(100 * share, int(count), "output")
-        for name, share in by_name(unexplained).items()
-    }
     error = float(100 * unexplained.mean())
     nll = float(np.mean(np.log(2 * np.pi * np.e * np.maximum(mse, 1e-14 * variance))) / 2)
     metrics = Metrics(error, rmse=by_name(np.sqrt(mse)), r2=by_name(1 - unexplained))
     # The constant is allowed the model's own offset, which a quantile has on purpose.
-    return Scores(metrics, parts, nll, float(100 + 100 * np.mean((drift / count) ** 2 / variance)))
+    blind = float(100 + 100 * np.mean((drift / count) ** 2 / variance))
+    return Scores(metrics, nll, blind, error >= blind - 1e-9)

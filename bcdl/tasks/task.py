@@ -17,12 +17,19 @@ LEAST_ODDS = 1e-7  # the resolution of a float32 probability near 1
 @dataclass(frozen=True)
 class Task:
     """`classification` has an output for each class, `binary` one output for two classes,
-    `multilabel` one for each yes-or-no label, and `regression` one for each quantity."""
+    `multilabel` one for each yes-or-no label, and `regression` one for each quantity.
+
+    Attributes:
+        kind: One of those four.
+        names: Of the classes, labels or quantities; empty if they go by number.
+        probabilities: Whether the model ends in a softmax or a sigmoid.
+        last_axis: With answers at many positions: (tokens, classes), and not (classes, ...).
+    """
 
     kind: Kind = "classification"
-    names: tuple[str, ...] = ()  # of classes, labels or quantities; empty if they go by number
-    probabilities: bool = False  # the model ends in a softmax or a sigmoid
-    last_axis: bool = False  # with answers at many positions: (tokens, classes), not (classes, ...)
+    names: tuple[str, ...] = ()
+    probabilities: bool = False
+    last_axis: bool = False
 
     @property
     def has_classes(self) -> bool:

@@ -96,6 +96,8 @@ def test_a_useless_result_is_pointed_out(x):
         bcdl.compress(net, x, val_data=(x, y), bits=2)
     with pytest.warns(UserWarning, match="no better than a constant"):
         bcdl.compress(net, x, val_data=(x, (y + 1) % 3))
+    with pytest.raises(bcdl.WorseError):  # wrong labels are no excuse
+        bcdl.compress(net, x, val_data=(x, (y + 1) % 3), bits=2)
 
 
 def test_the_kl_of_a_half_model_is_finite():

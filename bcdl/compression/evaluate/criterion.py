@@ -24,9 +24,8 @@ Metric = Literal["error", "balanced_error"] | Callable[[Tensor, Tensor], float]
 
 ASK = "Say which it is with task=classification, binary, multilabel or regression."
 _SAMPLE_BATCHES, _SAMPLE_BATCH = 8, 32  # on which the outputs' scales are measured
-_MOST_NOISE = (
-    0.25  # of its variance: a model that is followed is kept so, however noisy its targets
-)
+# A model that is followed is kept to this share of its variance, however noisy its targets.
+_MOST_NOISE = 0.25
 
 
 @dataclass(frozen=True)

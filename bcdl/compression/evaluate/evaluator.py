@@ -16,7 +16,7 @@ from bcdl.compression.data import Data
 from bcdl.compression.evaluate.criterion import Criterion, Scoring, check_targets
 from bcdl.compression.evaluate.reference import Reference
 from bcdl.compression.evaluate.scarce import extra_examples
-from bcdl.compression.evaluate.tolerance import tolerance_for
+from bcdl.compression.evaluate.tolerance import DRIFT, tolerance_for
 from bcdl.compression.network.base import Network
 from bcdl.errors import BcdlError, require
 from bcdl.progress import progress
@@ -98,7 +98,9 @@ class Evaluator:
         if callable(self.scoring.metric):
             check = replace(check, measure="metric", metrics=(self.baseline.metric, metric))
         if check.labelled and check.verdict != "unchecked" and self._is_at_chance():
-            return replace(check, verdict="chance")
+            # The labels then say nothing, and a file that was to follow the model still must.
+            strays = not self.scoring.knows_loss and DRIFT.is_worse(comparison.rises)
+            return replace(check, verdict="worse" if strays else "chance")
         return check
 
     def _is_at_chance(self) -> bool:

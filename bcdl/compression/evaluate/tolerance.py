@@ -6,15 +6,14 @@ from bcdl.tasks.comparison import Comparison
 
 _SHARE = 0.2  # of the model's own error, loss or metric
 _POINTS = 0.5, 1  # bound that share of the error
-_DRIFT = 2  # percent, without labels
 _LEAST_LOSS = 0.01  # nats
 _DIVERGENCE = 0.025  # nats
 # An embedding or a row of logits is used as a whole, so the errors of its entries partly cancel.
 _WIDE, _WIDE_DIVERGENCE = 128, 0.125  # entries, and nats for each
-_VOUCHING, _LEAST_VOUCHED = (
-    150,
-    0.25,
-)  # so many labels vouch for a divergence of the loss's allowance
+# So many labels vouch for a divergence as large as the rise that the loss is allowed.
+_VOUCHING, _LEAST_VOUCHED = 150, 0.25
+
+DRIFT = Tolerance({"drift": 2}, {})  # percent; all that can be asked without labels
 
 
 def tolerance_for(
@@ -46,12 +45,12 @@ def tolerance_for(
         error = (baseline.errors if measure == "error" else baseline.balanced_errors)[0]
         judged = with_parts(measure, min(max(_SHARE * error, _POINTS[0]), _POINTS[1]))
     else:
-        measure, judged = "drift", with_parts("drift", _DRIFT, _DRIFT)
+        measure, judged = "drift", with_parts("drift", DRIFT.judged["drift"], 2)
 
     if scoring.knows_loss:
         nats = max(_SHARE * abs(loss), _LEAST_LOSS)
         vouched = max(examples / _VOUCHING, _LEAST_VOUCHED)
         return measure, Tolerance(judged, {"loss": nats, "divergence": nats * vouched})
     wide = len(criterion.outputs[0].noise) >= _WIDE
-    steering = {"divergence": _WIDE_DIVERGENCE if wide else _DIVERGENCE, "drift": _DRIFT}
+    steering = {"divergence": _WIDE_DIVERGENCE if wide else _DIVERGENCE, **DRIFT.judged}
     return measure, Tolerance(judged, steering)

@@ -23,13 +23,11 @@ from bcdl.progress import progress
 
 Rows = frozenset[tuple[int, int]]  # each is a layer's node, and a row of its weights
 
-_FINE = 127  # RAM depends on the shapes, so any fine rounding serves to find it
-
 
 def narrow(job: Job, network: Network) -> Network:
     """All at once, for a file that is not retrained."""
     quantizer, limits = Quantizer(job.posteriors, network, None), job.budget.limits
-    steps = quantizer.width_steps(_FINE)
+    steps = quantizer.deviation_steps(0)  # RAM depends on the shapes, so any rounding serves
     return narrowed(
         network, limits.most["max_ram"], limits, lambda each: rounded(quantizer.scaled(steps, each))
     )

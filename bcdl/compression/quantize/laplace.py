@@ -16,9 +16,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bcdl.capture.calls import as_array
 from bcdl.compression.quantize.curvature import TINY, Curvature, typical
 from bcdl.compression.quantize.feedback import round_columns, stages
+from bcdl.compression.quantize.grid import row_steps
 from bcdl.compression.quantize.layer import MAX_COLUMNS, Layer, cholesky
 from bcdl.graph.steps import snap
 
@@ -43,7 +43,7 @@ def rounded(
         wanted = layer.coarsest * layer.variances.sqrt()
         coarse = steps > wanted
         if coarse.any():
-            steps[coarse] = _steps(layer.weight[coarse], wanted[coarse], limit)
+            steps[coarse] = row_steps(layer.weight[coarse], wanted[coarse], limit)
             values[coarse] = (
                 (layer.weight[coarse] / steps[coarse, None]).round().clamp(-limit, limit)
             )
@@ -63,7 +63,7 @@ def rounded(
 def _by_diagonal(layer: Layer, price: float, limit: int) -> tuple[Tensor, Tensor]:
     """To the nearest step, or in a very wide layer, with feedback within each strip of columns."""
     curvature = (layer.rows.diagonal / layer.weight.shape[1]).clamp(min=TINY)
-    steps = _steps(layer.weight, (_UNIFORM * price / curvature).sqrt(), limit)
+    steps = row_steps(layer.weight, (_UNIFORM * price / curvature).sqrt(), limit)
     target = layer.weight / steps[:, None]
     if layer.wide is None or layer.kept is not None:
         return target.round_().clamp_(-limit, limit), steps
@@ -120,7 +120,7 @@ def _with_feedback(
         given_rest = posterior.lower.diagonal(0, 1, 2).square()
         curvature = (importance.view(groups, -1, 1) * given_rest[:, None]).clamp_(min=TINY)
         wanted = (_UNIFORM * price / curvature.mean(2).flatten()).sqrt()
-        step = steps[stage] = _steps(target.flatten(0, 1), wanted, limit)
+        step = steps[stage] = row_steps(target.flatten(0, 1), wanted, limit)
         units = step.view(groups, -1, 1)
         dead = _DEAD_ZONE * price / curvature.mul_(units.square()).clamp_(min=TINY)
         if layer.kept is not None:
@@ -130,18 +130,3 @@ def _with_feedback(
         values[stage] = found[:, order.argsort()]
         carried += rows.factor[stage].T @ (found * step[:, None] - weight)
     return values, steps
-
-
-def _steps(weight: Tensor, wanted: Tensor, limit: int) -> Tensor:
-    """Storable steps. Where ±limit of the wanted one would not span its row, it is the wider step
-    of least squared error, which at few bits clips the largest weights."""
-    spanning = weight.abs().amax(1) / limit
-    if (spanning > wanted).any():
-        factors = 2 ** torch.arange(0.125, -3, -0.25, device=weight.device)
-        tried = (factors[:, None] * spanning).maximum(wanted).clamp(min=TINY)
-        misses = [
-            ((weight / step).round_().clamp_(-limit, limit) * step - weight).square().sum(1)
-            for step in tried[:, :, None]
-        ]
-        wanted = tried.gather(0, torch.stack(misses).argmin(0, keepdim=True))[0]
-    return torch.from_numpy(snap(as_array(wanted.clamp(TINY, 1 / TINY)))).to(weight.device)

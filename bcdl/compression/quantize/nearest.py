@@ -5,10 +5,12 @@ from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
+import torch
 
 from bcdl.compression.job import Job
 from bcdl.compression.network.base import Key, Network
 from bcdl.compression.prune.posteriors import Posteriors
+from bcdl.compression.quantize.grid import row_steps
 from bcdl.compression.quantize.inputs import Reading, read_inputs
 from bcdl.data.examples import Source
 from bcdl.graph.limits import MAX_MAGNITUDE
@@ -23,7 +25,6 @@ _SHARE = 0.2  # of the tolerance; coarser steps would save little
 _ASSUMED_DEVIATION = 0.1  # where the method has no variance
 _LEAST_DEVIATION = 0.02  # multiplicative noise gives the smallest weights none
 _SNAPPING = 1.125  # a step may shrink by this factor on its way to the file's grid
-_WIDTH_SAMPLE = 65536  # weights on which the steps for a fixed width are tried
 _BLIND_BIAS_LEVELS = 4096  # without data, a bias's effect is unknown, so it is kept finely
 _MOST_BIAS_LEVELS = 2**38  # that the coder takes
 
@@ -74,21 +75,10 @@ class Quantizer:
 
     def width_steps(self, limit: int) -> dict[Key, float]:
         """The steps of least squared error within ±limit. At few bits they clip."""
-        steps = {}
-        for key, weights in self.network.weights.items():
-            values = weights.values.ravel()
-            peak = np.abs(values).max() or 1
-            tried = snap(peak / limit * 2 ** np.arange(0.125, -4, -0.25))
-            stride = len(values) // _WIDTH_SAMPLE + 1
-            # A sample would miss the few largest weights, which clipping harms most.
-            largest_few = values[np.abs(values) > np.abs(values[::stride]).max()]
-            misses = [
-                stride * _squared_error(values[::stride], step, limit)
-                + _squared_error(largest_few, step, limit)
-                for step in tried
-            ]
-            steps[key] = float(tried[np.argmin(misses)])
-        return steps
+        layers = (
+            (key, torch.tensor(w.values).reshape(1, -1)) for key, w in self.network.weights.items()
+        )
+        return {key: row_steps(values, torch.zeros(1), limit).item() for key, values in layers}
 
     def scaled(self, steps: Mapping[Key, float], network: Network | None = None) -> Network:
         """The same function, with its values in units of these steps but not yet rounded. Another
@@ -127,10 +117,6 @@ def rounded(
             weights[key] = replace(new, bias=old.bias - shift)
     network = network.with_weights(weights).shrunk()
     return network.with_weights({key: _round_bias(w) for key, w in network.weights.items()})
-
-
-def _squared_error(values: np.ndarray, step: float, limit: int) -> float:
-    return float(np.sum((np.clip(np.rint(values / step), -limit, limit) * step - values) ** 2))
 
 
 def _round_bias(weights: Weights) -> Weights:
