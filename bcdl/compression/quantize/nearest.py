@@ -87,7 +87,7 @@ class Quantizer:
         weights, heads = {}, network.heads
         for key, old in network.weights.items():
             peak = float(np.abs(old.values).max())
-            width = max(steps[key], _SNAPPING * peak / MAX_MAGNITUDE)
+            width = max(steps[key], _SNAPPING * peak / MAX_MAGNITUDE) or 1
             step = old.step * width
             # One bias step serves all rows, and each of the model's outputs counts.
             usual = float(step.min() if key in heads else np.median(step))
