@@ -10,10 +10,9 @@ from importlib import import_module
 
 from bcdl import __version__
 from bcdl.cli import usage
-from bcdl.errors import BcdlError, require, suggest
-from bcdl.runs.config.memory import enough_memory
+from bcdl.errors import require, suggest
 from bcdl.runs.config.schema import JOBS, KEYS
-from bcdl.runs.terminal import describe, printable_lines
+from bcdl.runs.terminal import describe, has_remedy, printable_lines
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -22,12 +21,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # A log should keep up with its job, and no class name should end one.
         sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
     try:
-        with _stoppable(), enough_memory("Close other programs, or use a larger machine."):
+        with _stoppable():
             _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except BrokenPipeError:  # the reader, `head` for one, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (BcdlError, OSError) as error:
+    except Exception as error:
+        if not has_remedy(error):
+            raise
         _complain(f"Error: {describe(error)}", error)
         return 1
     except KeyboardInterrupt as stop:
@@ -52,20 +53,18 @@ def _dispatch(words: list[str]) -> None:
         return
 
     from bcdl.cli import arguments, compose
+    from bcdl.runs.config.configs import as_yaml
 
     line = arguments.parse(command, words)
     if line.show_config:
-        print(compose.request(line).as_yaml(), end="")
-    elif command in JOBS:
-        from bcdl.cli.launch import launch
+        print(as_yaml(compose.config(line), KEYS[command]), end="")
+    elif command in (*JOBS, "papers"):
+        from bcdl.runs.commands.execute import led
 
-        launch(line)
-    elif command == "papers":
-        from bcdl.cli import papers
-
-        papers.main(line)
+        module = import_module(f"bcdl.cli.{'launch' if command in JOBS else command}")
+        led(lambda: module.main(line))
     else:
-        import_module(f"bcdl.cli.{command}").main(compose.request(line).config)
+        import_module(f"bcdl.cli.{command}").main(compose.config(line))
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 
 from bcdl.errors import BcdlError, require
 from bcdl.runs.config.checks import unknown_key
-from bcdl.runs.config.request import Line, key_of
+from bcdl.runs.config.line import Line, key_of
 from bcdl.runs.config.schema import JOBS, KEYS, PATHS, Config, Pixels, flatten
 
 _CAN_BE_UNSET = ("init", "teacher.run")  # an experiment may have set these

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from hydra import version
@@ -21,8 +22,9 @@ from bcdl.cli.hydra_internals import Hydra, create_config_search_path
 from bcdl.cli.user_yaml import UserYaml
 from bcdl.errors import BcdlError, require, suggest
 from bcdl.runs.config.configs import config_from
-from bcdl.runs.config.request import Line, Request, key_of
+from bcdl.runs.config.line import Line, key_of
 from bcdl.runs.config.schema import CONF, GROUPS, OPTIONAL_GROUPS, PATHS, Config, Teacher
+from bcdl.runs.store.records import JobRecord
 
 _LAUNCHERS = ("joblib", "submitit_local", "submitit_slurm")
 
@@ -44,7 +46,7 @@ def hydra_for(line: Line) -> Iterator[Hydra]:
         GlobalHydra.instance().clear()
 
 
-def hydra_overrides(hydra: Hydra, line: Line) -> list[str]:
+def hydra_overrides(line: Line) -> list[str]:
     """Values are forced in, and `checked` judges their names after, so `+` changes nothing."""
     overrides = []
     for typed in line.overrides:
@@ -54,7 +56,7 @@ def hydra_overrides(hydra: Hydra, line: Line) -> list[str]:
             f"bcdl sets {key} itself. Use out=DIR for the folder, and -m for a sweep.",
         )
         group = key.partition("@")[0]
-        own_group = group not in GROUPS and hydra.config_loader.get_group_options(group)
+        own_group = line.config_dir and group not in GROUPS and Path(line.config_dir, group).is_dir()
         if key.startswith(("hydra.", "hydra/")) or own_group:
             overrides.append(override)
             continue
@@ -77,13 +79,17 @@ def compose(hydra: Hydra, line: Line, overrides: list[str], mode: RunMode) -> Di
         raise BcdlError(f"{error}. Choose each group by a name, as in model=none.") from error
 
 
-def request(line: Line) -> Request:
+def config(line: Line) -> Config:
+    return request(line)[0]
+
+
+def request(line: Line) -> tuple[Config, JobRecord]:
     with hydra_for(line) as hydra:
-        composed = compose(hydra, line, hydra_overrides(hydra, line), RunMode.RUN)
+        composed = compose(hydra, line, hydra_overrides(line), RunMode.RUN)
         return request_from(line, composed, composed.hydra)
 
 
-def request_from(line: Line, composed: DictConfig, hydra: Any) -> Request:
+def request_from(line: Line, composed: DictConfig, hydra: Any) -> tuple[Config, JobRecord]:
     """`hydra` is the node of that name, which a sweep's job gets apart from its config."""
     own = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
     try:
@@ -92,8 +98,7 @@ def request_from(line: Line, composed: DictConfig, hydra: Any) -> Request:
         raise BcdlError(_explain(error)) from error
     for key in PATHS:
         _anchor(values, key, line)
-    overrides = OmegaConf.to_container(hydra.overrides.task)
-    assert isinstance(overrides, list)
+    overrides = typed_overrides(hydra)
     typed = [key_of(override) for override in overrides]
     for group in OPTIONAL_GROUPS:  # augment=none also drops the options that an experiment gave
         alone = [key for key in typed if key.partition(".")[0] == group] == [group]
@@ -106,7 +111,14 @@ def request_from(line: Line, composed: DictConfig, hydra: Any) -> Request:
         "teacher.train needs a net to train. Add +net@teacher.net=lenet5, or another net.",
     )
     choices = {group: hydra.runtime.choices.get(group) for group in GROUPS}
-    return Request(line, config, [o.removeprefix("++") for o in overrides], choices)
+    return config, JobRecord(
+        command=line.command, overrides=overrides, choices=choices, config_dir=line.config_dir
+    )
+
+
+def typed_overrides(hydra: Any) -> list[str]:
+    overrides: Any = OmegaConf.to_container(hydra.overrides.task)
+    return [override.removeprefix("++") for override in overrides]
 
 
 def _anchor(values: Any, key: str, line: Line) -> None:
@@ -133,8 +145,6 @@ def _explain(error: BaseException) -> str:
     if swept := re.search(r"(?:Ambiguous value for argument|Sweep parameters) '(.*)'", str(error)):
         typed = swept[1].removeprefix("++")
         return f"{typed} gives several values. Add -m to sweep them, or write a list in brackets."
-    if unknown := re.match(r"Could not override '(hydra\..*)'", str(error)):
-        return f"Unknown key {unknown[1]}. Hydra's documentation lists its own and its plugins'."
     if isinstance(error, OmegaConfBaseException):
         return f"{error.full_key or 'The config'}: {str(error).splitlines()[0]}"
     if isinstance(error.__cause__, OmegaConfBaseException) and not str(error):

@@ -13,9 +13,9 @@ from bcdl.export.integer import SHARED_FILES, file_names
 from bcdl.export.integer.lowering import require_one_port
 from bcdl.model import CompressedModel
 from bcdl.runs.config.schema import Config
-from bcdl.runs.store.files import open_model
-from bcdl.runs.store.folders import existing, output_folder, refuse_to_overwrite
+from bcdl.runs.store.folders import check_room, existing, output_folder
 from bcdl.runs.store.replacing import drafted
+from bcdl.runs.store.sources import open_model
 from bcdl.runs.terminal import percent, print_table, shown
 
 _FORMATS = {
@@ -42,7 +42,7 @@ def main(config: Config) -> None:
         output_folder(config.out, "export") as folder,
         drafted(folder, f"{config.format}_export") as draft,
     ):
-        refuse_to_overwrite(existing(folder, names), config.overwrite)
+        check_room(existing(folder, names), config)
         if config.format == "c":
             check_names(config.prefix, config.name, folder)
         write, errors = _writer(model, config)

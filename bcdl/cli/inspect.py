@@ -11,11 +11,9 @@ from bcdl.graph.program import Program
 from bcdl.graph.shrink import unused_inputs
 from bcdl.graph.weights import Weights
 from bcdl.runs.config.schema import Config
-from bcdl.runs.store.files import open_model
-from bcdl.runs.terminal import print_table, shown
+from bcdl.runs.store.sources import open_model
+from bcdl.runs.terminal import listed, print_table, shown
 from bcdl.tasks.task import Task
-
-_MOST_NAMES = 40
 
 
 def main(config: Config) -> None:
@@ -47,7 +45,7 @@ def _task(task: Task | None) -> str:
     if task is None:
         return "not stated"
     gives = "values" if task.kind == "regression" else "logits"
-    names = f", of {_listed(task.names)}" if task.names else ""
+    names = f", of {listed(task.names)}" if task.names else ""
     return f"{task.kind}, as {'probabilities' if task.probabilities else gives}{names}"
 
 
@@ -62,8 +60,8 @@ def _of_program(program: Program) -> list[tuple[str, Sequence[int], Weights]]:
         print(f"Usual inputs: about {usual.low:.3g} to {usual.high:.3g}, mean {usual.mean:.3g}")
     unused = unused_inputs(program)[0].ravel()
     if features := signature.feature_names:
-        print(f"Features: {_listed(features)}")
-        print(f"Pruned away: {_listed(np.array(features)[unused].tolist()) or 'none'}")
+        print(f"Features: {listed(features)}")
+        print(f"Pruned away: {listed(np.array(features)[unused].tolist()) or 'none'}")
     elif unused.any():
         print(f"Pruned away: {unused.sum():,} of {len(unused):,} input values")
     print(f"Gives: {', '.join(map(_shape, program.output_shapes))}")
@@ -91,8 +89,3 @@ def _of_state(state: State) -> list[tuple[str, Sequence[int], Weights]]:
 
 def _shape(shape: Iterable[int]) -> str:
     return " x ".join(map(str, shape)) or "one number"
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMES:,} more" if names[_MOST_NAMES:] else ""
-    return printable(", ".join(names[:_MOST_NAMES])) + more

@@ -3,12 +3,10 @@
 from dataclasses import replace
 from pathlib import Path
 
-from bcdl.cli import compose
-from bcdl.cli.launch import lead
+from bcdl.cli import compose, launch
 from bcdl.errors import WorseError, require
 from bcdl.report.louizos import PUBLISHED, print_tables
-from bcdl.runs.commands.execute import led
-from bcdl.runs.config.request import Line, key_of
+from bcdl.runs.config.line import Line, key_of
 from bcdl.runs.store.folders import output_folder
 from bcdl.runs.store.records import CompressRecord, JobRecord
 from bcdl.runs.terminal import shown
@@ -18,11 +16,7 @@ _OWN_KEYS = {"experiment", "init", "out", "device", "threads", "allow_worse"}
 
 
 def main(line: Line) -> None:
-    led(lambda: _run_rows(line))
-
-
-def _run_rows(line: Line) -> None:
-    config, records, worse = compose.request(line).config, {}, []
+    config, records, worse = compose.config(line), {}, []
     shared = [override for override in line.overrides if key_of(override) not in ("nets", "out")]
     with output_folder(config.out, "papers") as home:
         _check_same_keys(home, shared)
@@ -32,7 +26,7 @@ def _run_rows(line: Line) -> None:
                 keys.append(f"init={home / start}")
             keys.append(f"{'resume' if (folder / 'job.json').exists() else 'out'}={folder}")
             try:
-                lead(replace(line, command="run", overrides=keys))
+                launch.main(replace(line, command="run", overrides=keys))
             except WorseError:
                 worse.append(name)
             except KeyboardInterrupt as stop:

@@ -12,7 +12,7 @@ from bcdl.graph import interpreter
 from bcdl.graph.program import Program
 from bcdl.graph.weights import Array
 from bcdl.runs.config.schema import Config
-from bcdl.runs.store.files import open_model
+from bcdl.runs.store.sources import open_model
 from bcdl.runs.terminal import shortened
 from bcdl.tasks.task import Task
 

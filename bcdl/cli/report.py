@@ -5,7 +5,7 @@ from pathlib import Path
 from bcdl.errors import require
 from bcdl.report.write import FIGURES, FILES, write_report
 from bcdl.runs.config.schema import Config
-from bcdl.runs.store.folders import existing, output_folder, refuse_to_overwrite
+from bcdl.runs.store.folders import check_room, existing, output_folder
 from bcdl.runs.store.replacing import drafted
 from bcdl.runs.terminal import shortened, shown
 
@@ -17,7 +17,7 @@ def main(config: Config) -> None:
     )
     with output_folder(config.out, "report") as folder:
         earlier = existing(folder, (*FILES, f"{FIGURES}/*"))
-        refuse_to_overwrite(earlier, config.overwrite)
+        check_room(earlier, config)
         with drafted(folder, "report", earlier) as draft:
             paths = write_report(runs, draft)
     for path in paths:

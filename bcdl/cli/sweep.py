@@ -3,30 +3,30 @@
 import math
 import os
 import sys
-import traceback
 from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from traceback import format_exc
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from bcdl.cli import compose
 from bcdl.cli.arguments import quoted
 from bcdl.cli.hydra_internals import BasicSweeper, Hydra
 from bcdl.errors import BcdlError, printable, require
 from bcdl.runs.commands.execute import execute, led
-from bcdl.runs.config.request import Line, key_of
+from bcdl.runs.config.line import Line, key_of
 from bcdl.runs.config.schema import Config
 from bcdl.runs.store import sweeps
 from bcdl.runs.store.folders import WORSE, output_folder
 from bcdl.runs.store.job import Job
 from bcdl.runs.store.records import JobRecord, SweepRecord
 from bcdl.runs.store.replacing import claimed, final_place, is_draft, new_draft
-from bcdl.runs.store.trained import newest_run
-from bcdl.runs.terminal import command_line, describe, printable_lines, shortened, shown
+from bcdl.runs.store.sources import newest_run
+from bcdl.runs.terminal import command_line, describe, has_remedy, printable_lines, shortened, shown
 
 # bcdl keeps its own records and prints its own lines.
 _QUIET = ["hydra.output_subdir=null", "hydra/job_logging=none", "hydra/hydra_logging=none"]
@@ -59,7 +59,7 @@ class Task:
     def _attend(self, composed: DictConfig) -> float | None:
         number = HydraConfig.get().job.num
         folder = self.folder / str(number)
-        typed = [o.removeprefix("++") for o in _task_overrides()]
+        typed = compose.typed_overrides(HydraConfig.get())
         if not self.threads:
             print(f"\nJob {number}: {printable(' '.join(typed))}")
         with ExitStack() as stack:
@@ -71,15 +71,12 @@ class Task:
                 stack.enter_context(claimed(folder))
                 objective = self._run(composed, folder, typed)
             except Exception as error:
-                expected = isinstance(error, BcdlError | OSError)
-                message = f"Error: {describe(error)}" if expected else traceback.format_exc()
+                message = f"Error: {describe(error)}" if has_remedy(error) else format_exc()
                 print(printable_lines(message), file=sys.stderr)
                 if not (folder / "job.json").exists():
+                    record = JobRecord(command=self.line.command, status="failed", overrides=typed)
+                    record.error = describe(error)
                     with suppress(BcdlError):
-                        record = JobRecord(
-                            command=self.line.command, status="failed", overrides=typed
-                        )
-                        record.error = describe(error)
                         record.write(folder / "job.json")
                 objective = math.inf
         if self.threads:
@@ -90,15 +87,11 @@ class Task:
         if all((folder / name).exists() for name in ("job.json", "config.yaml")):
             job = Job.reopen(self.line.command, folder)
             require(job.record.overrides == typed, "The sweeper chose other values last time.")
-            if job.record.status == "finished" and job.record.objective is not None:
-                job.publish()
-                print("Already finished.")
-                return job.record.objective
         else:
             (folder / "job.json").unlink(missing_ok=True)  # of a job that could not start
-            request = compose.request_from(self.line, composed, HydraConfig.get())
-            request.config.threads = request.config.threads or self.threads
-            job = Job.start(request, folder)
+            config, record = compose.request_from(self.line, composed, HydraConfig.get())
+            config.threads = config.threads or self.threads
+            job = Job.start(config, record, folder)
         job.config.allow_worse |= self.allow_worse
         return execute(job)
 
@@ -110,7 +103,7 @@ def start(line: Line) -> None:
     with compose.hydra_for(line) as hydra:
         configs, count = _plan(hydra, line)
         with output_folder(configs[0].out, "sweep") as home, claimed(home):
-            replacing = sweeps.check_room(line, home, configs)
+            replacing = sweeps.would_replace(line, home, configs)
             _fetch(line, configs)
             folder = new_draft(home, "sweep") if replacing else home
             SweepRecord(line=line).write(folder / "sweep.json")
@@ -145,7 +138,7 @@ def resume(given: Line, folder: Path) -> None:
 
 def _plan(hydra: Hydra, line: Line) -> tuple[list[Config], int]:
     """The valid configs, and the number of jobs. A mistake that every job shares is refused."""
-    overrides = compose.hydra_overrides(hydra, line)
+    overrides = compose.hydra_overrides(line)
     master = compose.compose(hydra, line, overrides, RunMode.MULTIRUN)
     in_yaml = [
         f"{key}={value}" for key, value in (master.hydra.sweeper.get("params") or {}).items()
@@ -159,7 +152,7 @@ def _plan(hydra: Hydra, line: Line) -> tuple[list[Config], int]:
     for job in jobs:
         composed = compose.compose(hydra, line, job, RunMode.RUN)
         try:
-            configs.append(compose.request_from(line, composed, composed.hydra).config)
+            configs.append(compose.request_from(line, composed, composed.hydra)[0])
         except BcdlError as error:
             mistakes.append(error)
     if not configs:
@@ -178,7 +171,7 @@ def _fetch(line: Line, configs: list[Config]) -> None:
 
 
 def _sweep(hydra: Hydra, line: Line, folder: Path, count: int, allow_worse: bool = False) -> None:
-    overrides = [*_QUIET, *compose.hydra_overrides(hydra, line)]
+    overrides = [*_QUIET, *compose.hydra_overrides(line)]
     overrides.append(f"hydra.sweep.dir={quoted(str(folder))}")
     master = compose.compose(hydra, line, overrides, RunMode.MULTIRUN)
     launcher = master.hydra.launcher
@@ -202,17 +195,14 @@ def _sweep(hydra: Hydra, line: Line, folder: Path, count: int, allow_worse: bool
     except Exception as error:  # jobs catch their own errors, so this is the launcher's
         sweeps.print_jobs(folder)
         raise BcdlError(f"The sweep stopped. {describe(error).strip()}\n{continuation}") from error
-    records = sweeps.print_jobs(folder)
-    worse = sum(record.status == "worse" for record in records)
-    failed = sum(record.status != "finished" for record in records) - worse
-    ends = {
-        f"{failed} of {len(records)} jobs failed.": failed,
-        f"{worse} of {len(records)} jobs ended in a {WORSE}.": worse,
-        f"The earlier results in {shown(folder.parent)} are unchanged.": is_draft(folder),
-        f"To see them all: {command_line('report', runs=folder)}": worse,
-        f"To accept them: {again} allow_worse=true": worse,
-    }
-    require(not (failed or worse), "\n".join(filter(ends.get, ends)))
+    statuses = [record.status for record in sweeps.print_jobs(folder)]
+    if unfinished := len(statuses) - statuses.count("finished"):
+        failure = BcdlError(f"{unfinished} of {len(statuses)} jobs failed.")
+        if is_draft(folder):
+            failure.add_note(f"The earlier results in {shown(folder.parent)} are unchanged.")
+        if "worse" in statuses:
+            failure.add_note(f"To accept each {WORSE}: {again} allow_worse=true")
+        raise failure
     if is_draft(folder):
         sweeps.replace_earlier(folder)
     print(f"\nNext: {command_line('report', runs=final_place(folder))}")
@@ -231,9 +221,3 @@ def _threads(launcher: DictConfig, count: int) -> int | None:
     limit = os.environ.get("OMP_NUM_THREADS", "")
     cores = int(limit) if limit.isdigit() else joblib.cpu_count()
     return max(1, cores // min(at_once, count))
-
-
-def _task_overrides() -> list[str]:
-    overrides = OmegaConf.to_container(HydraConfig.get().overrides.task)
-    assert isinstance(overrides, list)
-    return overrides

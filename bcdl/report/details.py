@@ -9,7 +9,6 @@ from zipfile import BadZipFile
 import numpy as np
 
 from bcdl.model import load
-from bcdl.report.breakdown import Breakdown, breakdown
 from bcdl.report.canvas import Gallery
 from bcdl.report.figures import calibration, score_histograms
 from bcdl.report.jobs import DAMAGE, Stage, describe
@@ -18,6 +17,10 @@ from bcdl.report.portable import Portable
 from bcdl.report.results import Result
 from bcdl.runs.store.folders import WORSE
 from bcdl.runs.store.records import TrainRecord
+from bcdl.runs.terminal import by_part
+from bcdl.tasks.scores import Metrics
+
+_MOST_ROWS = 100  # a language model has tens of thousands of classes
 
 
 @dataclass
@@ -25,7 +28,7 @@ class Details:
     """What cannot be drawn stays empty, and `problems` says why."""
 
     cut: Portable
-    breakdown: Breakdown | None = None
+    breakdown: tuple[list[str], list[list[str]], int]
     threshold: float | None = None
     score_name: str = ""
     histograms: str = ""
@@ -53,7 +56,7 @@ def draw_details(result: Result, gallery: Gallery, title: str) -> Details:
         with details.attempt("The posterior"):
             means, scores = _posterior(result.train)
             if scores:
-                details.score_name = _score_name(result.train)
+                details.score_name = result.train.result.score_name or "pruning score"
                 figure = score_histograms(scores, details.threshold, details.score_name)
                 details.histograms = gallery.add(f"{title}-scores", figure)
             else:
@@ -64,8 +67,7 @@ def draw_details(result: Result, gallery: Gallery, title: str) -> Details:
                     n: np.where(scores.get(n, -np.inf) < limit, w, 0) for n, w in means.items()
                 }
     with details.attempt("The weights"):
-        # A weights-only file has no program, and its layers no places in one.
-        if result.compress and any(layer.rows for layer in result.compress.result.layers):
+        if result.compress and result.compress.result.macs is not None:  # or it has no graph
             name = WORSE if result.compress.record.status == "worse" else "model.bcdl"
             program = load(result.compress.folder / name).program
             weights = file_weights(program, result.compress.result.layers)
@@ -83,12 +85,14 @@ def draw_details(result: Result, gallery: Gallery, title: str) -> Details:
     return details
 
 
-def _score_name(train: Stage[TrainRecord]) -> str:
-    """Version 1 stored none, and had these two."""
-    horseshoe = train.record.choices.get("model") == "bayes_horseshoe"
-    return train.result.score_name or (
-        "minus the log of the scale's mode" if horseshoe else "log alpha"
-    )
+def breakdown(
+    model: Metrics | None, file: Metrics | None
+) -> tuple[list[str], list[list[str]], int]:
+    """Headings, rows and how many rows there are. Of very many, the worst are kept."""
+    headings, rows = by_part({"Model": model, "File": file})
+    if len(rows) > _MOST_ROWS and (last := file or model):
+        rows.sort(key=lambda row: (last.recall or last.r2 or {}).get(row[0], 0))
+    return headings, rows[:_MOST_ROWS], len(rows)
 
 
 def _posterior(train: Stage[TrainRecord]) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:

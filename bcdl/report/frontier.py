@@ -1,10 +1,4 @@
-"""File size against error, from plain points.
-
-To save the figure elsewhere:
-
-    with canvas.styled():
-        size_against_error([*points, *PUBLISHED_MNIST]).savefig("figure.png", dpi=160)
-"""
+"""File size against error, from plain points."""
 
 from collections.abc import Iterable, Sequence
 from itertools import cycle
@@ -14,7 +8,7 @@ from typing import Any, NamedTuple
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import LogLocator, NullFormatter
+from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 from matplotlib.transforms import Bbox
 
 from bcdl.report.canvas import COLOURS, INK, MUTED, panels, printable
@@ -31,7 +25,7 @@ class Point(NamedTuple):
     method: str = ""  # what its own colour stands for
     colour: str = ""
     untuned: tuple[float, float] | None = None  # size and error
-    worse: bool = False  # than its model, by the last check; never on a frontier
+    worse: bool = False  # than its model, by the check; never on a frontier
 
 
 # Ullrich et al. give rates, which are divided here into the dense nets' bytes.
@@ -98,7 +92,7 @@ def size_against_error(
     axes.margins(y=0.12)
     axes.set_ylim(bottom=max(0, axes.get_ylim()[0]))
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    axes.xaxis.set_major_formatter(lambda size, _: _in_units(size))
+    axes.xaxis.set_major_formatter(EngFormatter("B"))
     axes.xaxis.set_minor_formatter(NullFormatter())
     figure.draw_without_rendering()
     figure.set_layout_engine("none")  # labels are placed for this layout
@@ -128,11 +122,6 @@ def _key(label: str, marker: str, edge: str, face: str) -> Line2D:
     return Line2D(
         [], [], linestyle="", marker=marker, color=edge, markerfacecolor=face, label=label
     )
-
-
-def _in_units(size: float) -> str:
-    scale, unit = (1e6, "MB") if size >= 1e6 else (1e3, "kB") if size >= 1e3 else (1, "B")
-    return f"{size / scale:g} {unit}"
 
 
 def _label(axes: Axes, points: Sequence[Point]) -> None:

@@ -1,15 +1,17 @@
 """Reading the jobs under a folder. Only data is read: nothing that a config names is imported."""
 
+import json
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import yaml
 
 from bcdl.errors import require
-from bcdl.report.portable import Portable, paths_in
-from bcdl.runs.store.records import CompressRecord, EvalRecord, JobRecord, Measured, TrainRecord
+from bcdl.report.portable import Portable
+from bcdl.runs.config.schema import flatten
+from bcdl.runs.store.records import MEASURED, JobRecord, Measured
 from bcdl.runs.store.replacing import final_place, is_draft, settle_below
 
 Json = dict[str, Any]
@@ -17,11 +19,6 @@ Json = dict[str, Any]
 DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError)
 
 _STAGES = {"run": ("train", "eval", "compress")}  # any other command is its own one stage
-_RESULTS: dict[str, type[Measured]] = {
-    "train": TrainRecord,
-    "eval": EvalRecord,
-    "compress": CompressRecord,
-}
 _WAITING = "It replaces earlier results once the rest has finished. Resume it to get there."
 _Result = TypeVar("_Result", bound=Measured, covariant=True)
 
@@ -33,8 +30,17 @@ class Stage(Generic[_Result]):
     kind: str
     folder: Path
     record: JobRecord
-    config: Json
+    config: dict[str, str]  # each value as text, under the dotted key that a user types
     result: _Result
+
+    @property
+    def sections(self) -> set[str]:
+        return {key.partition(".")[0] for key in self.config}
+
+    def keys(self, *sections: str) -> dict[str, str]:
+        """Those that are set, of these parts of the config."""
+        inside = (key for key in self.config if key.partition(".")[0] in sections)
+        return {key: self.config[key] for key in inside if self.config[key] not in ("null", "{}")}
 
     @property
     def started(self) -> str:
@@ -68,7 +74,9 @@ def read_jobs(runs: Path) -> tuple[list[Stage[Any]], list[Absent]]:
             record = JobRecord.read(path)
             replaces = any(map(is_draft, path.relative_to(runs).parents))
             if record.status not in ("finished", "worse") or (replaces and record.error):
-                absent.append(_unfinished(path.parent, record))
+                words = ("bcdl", record.command, *record.overrides)
+                reason = record.error or "It has not finished."
+                absent.append(Absent(path.parent, record.status, reason, words))
             elif replaces:
                 absent.append(Absent(path.parent, "waiting", _WAITING))
             else:
@@ -92,8 +100,9 @@ def _portable(
     stages: list[Stage[Any]], absent: list[Absent], runs: Path
 ) -> tuple[list[Stage[Any]], list[Absent]]:
     typed = [word.partition("=")[2].strip("'") for job in absent for word in job.words]
-    cut = Portable(paths_in([str(runs), typed, [stage.config for stage in stages]]))
+    cut = Portable([str(runs), *typed, *(v for stage in stages for v in stage.config.values())])
     for stage in stages:
+        stage.config.update({key: cut.short.get(v, v) for key, v in stage.config.items()})
         stage.record.overrides = [*map(cut.override, stage.record.overrides)]
         if stage.kind == "compress":
             stage.result.notes = [*map(cut.text, stage.result.notes)]
@@ -101,7 +110,7 @@ def _portable(
     for folder, status, reason, words in absent:
         line = " ".join(map(cut.override, words))
         left_out.append(Absent(folder, status, f"{line}\n{cut.text(reason)}".strip()))
-    return [replace(stage, config=cut.values(stage.config)) for stage in stages], left_out
+    return stages, left_out
 
 
 def origin(stage: Stage[Any]) -> Path:
@@ -138,15 +147,17 @@ def _own_stages(path: Path, record: JobRecord) -> list[str]:
     return [k for k in kinds if k == record.command or not path.with_name(f"{k}.job.json").exists()]
 
 
-def _unfinished(folder: Path, record: JobRecord) -> Absent:
-    words = ("bcdl", record.command, *record.overrides)
-    return Absent(folder, record.status, record.error or "It has not finished.", words)
-
-
 def _read_stage(record_path: Path, kind: str) -> Stage[Any]:
     folder, record = record_path.parent, JobRecord.read(record_path)
     config_path = folder / record_path.name.replace("job.json", "config.yaml")
     config = yaml.safe_load(config_path.read_bytes())
     require(isinstance(config, dict), f"{config_path.name} holds no keys.")
-    result = _RESULTS[kind].read(folder / f"{kind}.json")
-    return Stage(kind, folder.resolve(), record, config, result)
+    result = MEASURED[kind].read(folder / f"{kind}.json")
+    flat = {key: _text(value) for key, value in flatten(config).items()}
+    return Stage(kind, folder.resolve(), record, flat, result)
+
+
+def _text(value: object) -> str:
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str)

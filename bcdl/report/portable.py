@@ -1,11 +1,10 @@
 """Paths as a report shows them: it is passed around, and must not say where files lie."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-from bcdl.runs.config.request import key_of
+from bcdl.runs.config.line import key_of
 from bcdl.runs.config.schema import PATHS
 
 # The folders of any other absolute path, in a message.
@@ -13,10 +12,10 @@ _FOLDERS = re.compile(r"""(?<![^\s'"=(\[,])(?:[A-Za-z]:|~)?[/\\](?:[^\s'",/\\]*[
 
 
 class Portable:
-    """Cuts each path to its last name, or to as many as tell it from the other `paths`."""
+    """Cuts each absolute path to its last name, or to as many as tell it from the other `paths`."""
 
     def __init__(self, paths: Iterable[str]) -> None:
-        parts = {path: Path(path).parts[1:] for path in paths}
+        parts = {path: Path(path).parts[1:] for path in paths if Path(path).is_absolute()}
         self.short = {}
         for path, own in parts.items():
             rivals = {*parts.values()} - {own}
@@ -36,19 +35,3 @@ class Portable:
             path = value.strip("'")
             return f"{key}={self.short.get(path) or Path(path).name or path}"
         return self.text(typed)
-
-    def values(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: self.values(each) for key, each in value.items()}
-        if isinstance(value, list):
-            return [*map(self.values, value)]
-        return self.short.get(value, value) if isinstance(value, str) else value
-
-
-def paths_in(value: Any) -> Iterator[str]:
-    """The absolute ones, among a config's values."""
-    if isinstance(value, dict | list):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from paths_in(each)
-    elif isinstance(value, str) and Path(value).is_absolute():
-        yield value

@@ -11,21 +11,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bcdl.report.jobs import Json, Stage, origin
+from bcdl.report.jobs import Stage, origin
 from bcdl.runs.config.schema import LOGGERS, OPTIONAL_GROUPS
 from bcdl.runs.store.records import CompressRecord, EvalRecord, Measured, TrainRecord
 from bcdl.tasks import Kind
 from bcdl.tasks.scores import Metrics
 
 CHOICES = ("model", "net", "data", "experiment")
-_TRAINING = ("model", "net", "data", "train", "init")
-_OPTIONAL = (*OPTIONAL_GROUPS, "pixels")
+_TRAINING = ("model", "net", "data", "train", "init", "pixels", *OPTIONAL_GROUPS)
 _EVALUATION = ("samples", "file", "unfamiliar")
-# These say where and how a job ran, not what it did.
-_INCIDENTAL = (
-    *("seed", "device", "threads", *LOGGERS, "run", "out", "overwrite", "resume"),
-    *("version", "allow_worse"),
-)
+_NOT_COMPRESSION = {
+    *(*_TRAINING, *_EVALUATION, *LOGGERS),
+    *("seed", "device", "threads", "run", "out", "overwrite", "resume", "version", "allow_worse"),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,8 +56,7 @@ class Result:
     def choices(self) -> dict[str, str]:
         chosen = {key: str(self.stages[0].record.choices.get(key) or "") for key in CHOICES}
         if chosen["model"] == "custom":
-            source = (self.stages[0].config.get("model") or {}).get("source")
-            chosen["model"] = str(source).rpartition(":")[2]
+            chosen["model"] = self.stages[0].config.get("model.source", "").rpartition(":")[2]
         if self.compress and (experiment := self.compress.record.choices.get("experiment")):
             chosen["experiment"] = str(experiment)
         return chosen
@@ -67,31 +64,27 @@ class Result:
     @cached_property
     def settings(self) -> dict[str, str]:
         """Every key that bears on training and compression."""
-        first = self.stages[0].config
-        keys = {key: first[key] for key in _TRAINING if key in first}
-        augment = first.get("augment") or {}
-        keys |= {key: first[key] for key in _OPTIONAL if first.get(key)}
+        first = self.stages[0]
+        keys = first.keys(*_TRAINING)
         if self.compress:
-            others = (*_TRAINING, *_OPTIONAL, *_EVALUATION, *_INCIDENTAL)
-            if (own := self.compress.config.get("augment") or {}) != augment:
-                keys["compress.augment"] = own or "none"
-            keys |= {key: v for key, v in self.compress.config.items() if key not in others}
-        record = self.stages[0].record
-        keys |= {f"{group}.source_hash": value for group, value in record.source_hashes.items()}
-        return _flat(keys) | {"data_hash": str(record.data_hash)}
+            if (own := self.compress.keys("augment")) != first.keys("augment"):
+                keys |= {f"compress.{k}": v for k, v in (own or {"augment": "none"}).items()}
+            keys |= self.compress.keys(*self.compress.sections - _NOT_COMPRESSION)
+        keys |= {f"{group}.source_hash": v for group, v in first.record.source_hashes.items()}
+        return keys | {"data_hash": str(first.record.data_hash)}
 
     @cached_property
     def remarks(self) -> dict[str, str]:
         """What changes the meaning of a number, and so is shown even if all results share it."""
-        asked = self.eval.config if self.eval else {}
-        remarks = _flat({key: asked[key] for key in _EVALUATION if asked.get(key)})
-        for stage in self.stages:
-            data = _flat({"data": stage.config.get("data")})
-            own = {key: value for key, value in data.items() if self.settings.get(key) != value}
-            if not own and str(stage.record.data_hash) != self.settings["data_hash"]:
+        asked = self.eval.keys(*_EVALUATION) if self.eval else {}
+        remarks, first = {key: v for key, v in asked.items() if v != "0"}, self.stages[0]
+        for stage in self.stages[1:]:
+            keys = stage.keys("data") | first.keys("data")
+            own = {k: v for k in keys if (v := stage.config.get(k, "null")) != first.config.get(k)}
+            if not own and stage.record.data_hash != first.record.data_hash:
                 own = {"data_hash": str(stage.record.data_hash)}
             remarks |= {f"{stage.kind}.{key}": value for key, value in own.items()}
-        if self.settings.get("data.limit", "null") != "null":
+        if "data.limit" in self.settings:
             remarks["data.limit"] = self.settings["data.limit"]
         return remarks
 
@@ -235,25 +228,11 @@ def _differences(result: Result, everyone: list[Result]) -> list[str]:
             other
             for other in everyone
             if all(other.choices.get(c) == result.choices.get(c) for c in (section, "experiment"))
-            and (section in other.stages[0].config if section in _TRAINING else other.compress)
+            and (section in other.stages[0].sections if section in _TRAINING else other.compress)
         ]
         if key == "data_hash":
-            data = result.stages[0].config.get("data")
-            peers = [other for other in peers if other.stages[0].config.get("data") == data]
-        if value not in ("null", "{}") and any(p.settings.get(key) != value for p in peers):
+            data = result.stages[0].keys("data")
+            peers = [other for other in peers if other.stages[0].keys("data") == data]
+        if any(peer.settings.get(key) != value for peer in peers):
             shown[key] = value
     return [f"{key}={value}" for key, value in (shown | result.remarks).items()]
-
-
-def _flat(values: Json, prefix: str = "") -> dict[str, str]:
-    """Each value as text, under the dotted key that a user types."""
-    flat: dict[str, str] = {}
-    for key, value in values.items():
-        if isinstance(value, dict) and value:
-            flat |= _flat(value, f"{prefix}{key}.")
-        elif isinstance(value, str):
-            flat[f"{prefix}{key}"] = value
-        else:
-            compact = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str)
-            flat[f"{prefix}{key}"] = compact
-    return flat

@@ -19,9 +19,8 @@ from bcdl.report.details import draw_details
 from bcdl.report.figures import Curve, history, learning_curves
 from bcdl.report.frontier import PUBLISHED_MNIST, Point, frontier, size_against_error
 from bcdl.report.jobs import DAMAGE, Absent, Json, read_jobs, relative
-from bcdl.report.paper import as_latex
 from bcdl.report.results import Group, group, join
-from bcdl.report.spreadsheet import as_csv, summary_as_csv
+from bcdl.report.tables import as_csv, as_latex, summary_as_csv
 from bcdl.storage import write_atomically
 from bcdl.tasks import Kind
 
@@ -83,9 +82,9 @@ def _page(groups: list[Group], absent: list[Absent], runs: Path, gallery: Galler
     )
 
 
-def _number(value: object, digits: int = 0, unit: str = "", form: str = "f") -> str:
+def _number(value: object, digits: int = 0, unit: str = "") -> str:
     known = isinstance(value, int | float) and not isnan(value)
-    return f"{value:,.{digits}{form}}{unit}" if known else "\N{EN DASH}"
+    return f"{value:,.{digits}f}{unit}" if known else "\N{EN DASH}"
 
 
 def _size_charts(groups: list[Group], colours: dict[str, str], gallery: Gallery) -> list[Json]:
@@ -94,8 +93,8 @@ def _size_charts(groups: list[Group], colours: dict[str, str], gallery: Gallery)
     for row in groups:
         size, error = row.spread("bytes"), row.spread("file_test_error")
         if size and error and (stage := row.results[0].compress):
-            data = stage.config.get("data") or {}
-            keys = [f"{k}={data[k]}" for k in ("path", "limit") if data.get(k) is not None]
+            data = {key.removeprefix("data."): v for key, v in stage.keys("data").items()}
+            keys = [f"{key}={data[key]}" for key in ("path", "limit") if key in data]
             name = str(stage.record.choices.get("data"))
             key = (name, " ".join(keys), row.task, stage.record.data_hash, data.get("test_size"))
             point = Point(f"{row.number} {row.name}", size.mean, error.mean, row.choices["net"])

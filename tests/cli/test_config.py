@@ -107,7 +107,7 @@ def test_defaults_are_those_of_the_dataclasses():
         ("train data.limt=9", "Did you mean data.limit?"),
         ("train data.path=own.npz", "data=npz"),
         ("train data=npz data.path=absent.npz", "absent.npz"),
-        ("train net.hidden=[1e13,1] data.limit=9", "not enough memory. Lower net.hidden."),
+        ("train net.hidden=[1e13,1] data.limit=9", "the net's sizes (net.hidden"),
         ("train device=cuda:99", "device=cpu"),
         ("train resume=absent", "holds no job"),
         ("compress", "bcdl train"),

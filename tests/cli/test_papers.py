@@ -1,11 +1,13 @@
 """`bcdl papers`, on data small enough to take no time."""
 
 import re
+from dataclasses import replace
 
 import pytest
-from command_line import read, refuse, save_data, succeed
+from command_line import call, read, refuse, save_data, succeed
 from omegaconf import OmegaConf
 
+from bcdl.compression import pipeline
 from bcdl.report.louizos import PUBLISHED
 from bcdl.runs.config.schema import CONF
 
@@ -36,6 +38,24 @@ def test_the_tables_hold_the_jobs_figures_and_a_second_call_repeats_no_job(keys,
     assert again.endswith(tables)
     assert "keeps its own config" in refuse(*line, "seed=3")
     assert "was run with net.widths=[4,4,4]" in refuse("papers", "nets=[vgg]", *keys)
+
+
+def test_the_rows_go_on_after_a_worse_file(keys, tmp_path, monkeypatch):
+    def first_is_worse(job, encoded, original=pipeline._checked):
+        encoded = original(job, encoded)
+        verdict = "worse" if "sparse_vd" in str(job.checkpoint) else "close"
+        encoded.file.check = replace(encoded.file.check, verdict=verdict)
+        return encoded
+
+    monkeypatch.setattr(pipeline, "_checked", first_is_worse)
+    line = ["papers", "nets=[lenet300]", "net.hidden=[8,6]", *keys]
+    result = call(*line)
+    assert result.status == 1
+    assert "lenet300_sparse_vd ended in a much worse file" in result.err
+    assert re.findall(r"Do not rely on (\w+)", result.out) == ["lenet300_sparse_vd"]
+    assert len([*tmp_path.glob("tables/*/model.bcdl")]) == 2
+    assert succeed(*line, "allow_worse=true").count("has already finished") == 2
+    assert len([*tmp_path.glob("tables/*/model.bcdl")]) == 3
 
 
 def test_every_row_has_a_recipe():

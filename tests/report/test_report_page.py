@@ -22,9 +22,8 @@ from report_jobs import (
 )
 
 from bcdl.errors import BcdlError
-from bcdl.report.breakdown import breakdown
 from bcdl.report.canvas import Gallery, styled
-from bcdl.report.details import draw_details
+from bcdl.report.details import breakdown, draw_details
 from bcdl.report.figures import score_histograms
 from bcdl.report.frontier import PUBLISHED_MNIST, Point, frontier, size_against_error
 from bcdl.report.jobs import read_jobs
@@ -127,8 +126,8 @@ def test_missing_and_infinite_figures_cost_only_themselves(tmp_path):
 
 def test_of_very_many_classes_the_worst_are_shown():
     recall = {str(number): 100 - number / 10 for number in range(1000)}
-    names, total, _ = breakdown(None, Metrics(1, recall=recall))
-    assert (names[0], len(names), total) == ("999", 100, 1000)
+    _, rows, total = breakdown(None, Metrics(1, recall=recall))
+    assert (rows[0][0], len(rows), total) == ("999", 100, 1000)
 
 
 def test_the_report_needs_no_torch():

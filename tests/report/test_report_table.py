@@ -17,9 +17,8 @@ from report_jobs import (
 )
 
 from bcdl.report.jobs import read_jobs
-from bcdl.report.paper import as_latex
 from bcdl.report.results import group, join
-from bcdl.report.spreadsheet import as_csv, summary_as_csv
+from bcdl.report.tables import as_csv, as_latex, summary_as_csv
 from bcdl.report.write import write_report
 
 

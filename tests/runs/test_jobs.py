@@ -63,4 +63,4 @@ def test_a_job_on_the_gpu(data):
 @pytest.mark.parametrize("sweep", [[], ["-m"]])
 def test_too_little_memory_names_the_key_to_lower(data, monkeypatch, allocate, sweep):
     monkeypatch.setattr(train, "fit", lambda *args, **keys: allocate())
-    assert "Lower train.batch_size (now 16)" in refuse("train", *tiny(data), *sweep)
+    assert "lower train.batch_size" in refuse("train", *tiny(data), *sweep)

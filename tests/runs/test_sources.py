@@ -31,7 +31,7 @@ def test_a_teacher_trains_in_the_job_and_serves_again(trained):
 
 def test_a_teacher_of_other_data_is_refused_before_training(trained):
     keys = (*tiny(save_data(Path("other.npz"), side=7)), f"teacher.run={trained}")
-    assert "Give a teacher" in refuse("run", *keys, "out=job")
+    assert "Give a model that was made for this data" in refuse("run", *keys, "out=job")
     assert not Path("job/checkpoint.pt").exists()
 
 

@@ -20,14 +20,13 @@ from bcdl.nets.listening import Listening
 from bcdl.nets.shapes import UNKNOWN_OUTPUTS, takes_integers
 from bcdl.nets.standardised import Standardised, standardised
 from bcdl.nets.weights import load_weights
-from bcdl.runs.commands.datasets import EXACT_INTEGERS, Interface, example_of
+from bcdl.runs.commands.datasets import EXACT_INTEGERS, check_fits, example_of
 from bcdl.runs.commands.pixels import USUAL, as_typed, confirm_usual_scaling, scaled
 from bcdl.runs.config.checks import checked, parameters, target_of
 from bcdl.runs.config.configs import edited_sources, read_config
-from bcdl.runs.config.memory import enough_memory, smaller_net
 from bcdl.runs.config.schema import Config, Group
 from bcdl.runs.store.records import JobRecord, TrainRecord
-from bcdl.runs.store.trained import trained_run
+from bcdl.runs.store.sources import trained_run
 from bcdl.runs.terminal import percent, shown
 from bcdl.training.checkpoint import opened
 from bcdl.training.metrics import evaluate
@@ -44,33 +43,34 @@ def build_model(
 ) -> nn.Module:
     """The net before training, on the data's device. `prefix` goes before its keys."""
     seed_everything(config.seed)
-    with enough_memory(smaller_net(config.net, f"{prefix}net")):
-        net, std = _net(config.net, dataset, f"{prefix}net")
-        source = _initialise(net, Path(config.init), dataset) if config.init else None
-        stated = config.pixels or config.data.get("standardise") or config.version < 3
-        if config.init and source is None and dataset.signature.pixels and not stated:
-            confirm_usual_scaling(net, dataset)
-        if converted:
-            example = example_of(dataset).cpu()
-            if dataset.front_end:
-                example = Listening(nn.Identity(), dataset.front_end)(example)
-            net = _converted(net, config, example, f"{prefix}model")
-        if std is not None and not config.init:
-            for layer in noisy_layers(net).values():
-                layer.draw(std)
-        if isinstance(source, Standardised | Listening):  # the net has learned that run's scaling
-            source.net = net
-            return source.to(dataset.train.device)
+    net, std = _net(config.net, dataset, f"{prefix}net")
+    source = _initialise(net, Path(config.init), dataset) if config.init else None
+    stated = config.pixels or config.data.get("standardise") or config.version < 3
+    if config.init and source is None and dataset.signature.pixels and not stated:
+        confirm_usual_scaling(net, dataset)
+    if converted:
+        example = example_of(dataset).cpu()
         if dataset.front_end:
-            return Listening(net, dataset.front_end).to(dataset.train.device)
-        asked = _standardises(config, dataset)
-        return standardised(net, dataset, asked, bool(config.init)).to(dataset.train.device)
+            example = Listening(nn.Identity(), dataset.front_end)(example)
+        net = _converted(net, config, example, f"{prefix}model")
+    if std is not None and not config.init:
+        for layer in noisy_layers(net).values():
+            layer.draw(std)
+    if isinstance(source, Standardised | Listening):  # the net has learned that run's scaling
+        source.net = net
+        return source.to(dataset.train.device)
+    if dataset.front_end:
+        return Listening(net, dataset.front_end).to(dataset.train.device)
+    asked = _standardises(config, dataset)
+    return standardised(net, dataset, asked, bool(config.init)).to(dataset.train.device)
 
 
 def trained_model(run: Path, dataset: Dataset) -> nn.Module:
     """Rebuilt from the run's own config, once `dataset` is known to fit it."""
     trained = TrainRecord.read(run / "train.json")
-    Interface.of_run(trained).check(shown(run), dataset)
+    check_fits(
+        run, dataset, trained.input_shape, trained.feature_names, trained.task, trained.class_names
+    )
     require(
         trained.pixels == dataset.signature.pixels,
         f"{shown(run)} was trained on {'uint8 pixels' if trained.pixels else 'floats'}, "

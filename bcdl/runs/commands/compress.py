@@ -19,7 +19,7 @@ from bcdl.runs.commands.summary import summarise
 from bcdl.runs.store.folders import WORSE
 from bcdl.runs.store.job import Job
 from bcdl.runs.store.records import CompressRecord
-from bcdl.runs.store.trained import trained_run
+from bcdl.runs.store.sources import trained_run
 from bcdl.runs.terminal import command_line, dashed, percent, print_parts, print_table, shown
 from bcdl.tasks.check import CALIBRATION, GIVEN, VALIDATION
 from bcdl.training.norms import with_quiet_norms
@@ -67,10 +67,13 @@ def compress(job: Job, model: nn.Module, dataset: Dataset) -> float | None:
         checkpoint=job.folder / "tuning.pt",
     )
     result = pipeline.run(compression)
-    summary, name = (
-        summarise(compression, result, dataset),
-        WORSE if result.failure else "model.bcdl",
-    )
+    if config.weights_only and dataset.signature.pixels and not config.pixels:
+        compression.notes.append(
+            "A weights-only file holds no scaling. Give the loaded model pixel / 127.5 - 1, as "
+            f"float32 of the shape (N, {', '.join(map(str, dataset.signature.net_shape))})."
+        )
+    summary = summarise(compression, result, dataset)
+    name = WORSE if result.failure else "model.bcdl"
     for stage, encoded in () if result.failure else result.files.items():
         encoded.file.save(job.folder / f"{stage}.bcdl")
     result.file.save(job.folder / name)
@@ -78,8 +81,7 @@ def compress(job: Job, model: nn.Module, dataset: Dataset) -> float | None:
     _print_stages(summary)
     result.accepted()
     _print_result(summary, job.home / name, result.files[result.chosen].used)
-    assert summary.check
-    return summary.val_error if labelled else summary.check.file_error
+    return summary.objective
 
 
 def _print_stages(summary: CompressRecord) -> None:
@@ -104,10 +106,7 @@ def _print_stages(summary: CompressRecord) -> None:
         print(f"Layer {printable(layer.name)} has one weight for {square} inputs (tune.tile).")
     rates = ", ".join(f"{name} {rate:.1f}x" for name, rate in summary.estimated_rates.items())
     print(f"The paper's rates, estimates without biases, indices or headers: {rates}")
-    if summary.dense_test_metrics and summary.test_metrics:
-        print_parts(
-            {"model's test": summary.dense_test_metrics, "file's test": summary.test_metrics}
-        )
+    print_parts({"model's test": summary.dense_test_metrics, "file's test": summary.test_metrics})
     for note in summary.notes:
         print(f"Note: {printable(note)}")
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,16 +24,16 @@ from bcdl.nets.shapes import takes_integers
 from bcdl.runs.commands.held_out import kept_apart, read_splits, seen_by, write_splits
 from bcdl.runs.commands.pixels import scaled
 from bcdl.runs.config.checks import built, checked, parameters, target_of
-from bcdl.runs.config.memory import enough_memory
 from bcdl.runs.config.schema import CONF, Config, Group
 from bcdl.runs.store.folders import SPLITS
 from bcdl.runs.store.job import Job
 from bcdl.runs.store.records import TrainRecord
+from bcdl.runs.terminal import listed, shown
 from bcdl.tasks import Kind
 
 EXACT_INTEGERS = 1 << 24  # inputs are stored as float32
 _OTHER_DATA = (
-    "Choose the data it was made for, as in data=npz data.path=FILE. "
+    "Give a model that was made for this data, or its own data, as in data=npz data.path=FILE. "
     "For a table, data.features and data.target set the columns and their order; for images, "
     "data.size and data.channels set the shape; and for sound, data.rate and data.seconds."
 )
@@ -48,9 +48,7 @@ def load_dataset(config: Config) -> Dataset:
         "Add one of them.",
     )
     task = {"task": config.task} if allowed.pop("task", None) else {}
-    smaller = "Lower data.size." if "size" in allowed else "Give fewer or smaller examples."
-    with enough_memory(smaller):
-        dataset: Dataset = target(**checked(options, allowed, "data."), **task)
+    dataset: Dataset = target(**checked(options, allowed, "data."), **task)
     if config.task == "binary" and (dataset.task.kind, dataset.outputs) == ("classification", 2):
         dataset = replace(dataset, task=replace(dataset.task, kind="binary"), outputs=1)
     require(
@@ -114,7 +112,7 @@ def unfamiliar_examples(config: Config, dataset: Dataset) -> Examples | None:
     ours, theirs = (
         f"{'pixels' if each.pixels else 'numbers'} of shape {each.shape}"
         + (f" at {each.rate} Hz" if each.rate else "")
-        + (f", named {_listed(each.feature_names)}" if each.feature_names else "")
+        + (f", named {listed(each.feature_names)}" if each.feature_names else "")
         for each in (dataset.signature, other.signature)
     )
     require(ours == theirs, f"The unfamiliar data holds {theirs}, but the model takes {ours}.")
@@ -158,56 +156,38 @@ def example_of(dataset: Dataset) -> Tensor:
     return dataset.train.batch(slice(0, 2))[0]
 
 
-class Interface(NamedTuple):
-    """What a model takes and gives."""
-
-    shape: Sequence[int]
-    features: Sequence[str]
-    task: Kind
-    names: Sequence[str]
-
-    @classmethod
-    def of_data(cls, dataset: Dataset) -> "Interface":
-        signature, task = dataset.signature, dataset.task
-        names = task.named(dataset.outputs)
-        return cls(signature.net_shape, signature.feature_names, task.kind, names)
-
-    @classmethod
-    def of_run(cls, trained: TrainRecord) -> "Interface":
-        return cls(trained.input_shape, trained.feature_names, trained.task, trained.class_names)
-
-    def check(self, source: str, dataset: Dataset, remedy: str = _OTHER_DATA) -> None:
-        """Refuses data other than the kind that the model in `source` was made for."""
-        given = Interface.of_data(dataset)
-        if self.features and given.features:
-            pairs = zip([*self.features, "nothing"], [*given.features, "nothing"], strict=False)
-            for ours, theirs in pairs:
-                require(
-                    ours == theirs,
-                    f"{source} takes the feature {printable(ours)} where the data has "
-                    f"{printable(theirs)}. Give a table with the same columns and categories.",
-                )
-        require(
-            tuple(self.shape) == given.shape,
-            f"{source} takes examples of shape {tuple(self.shape)}, but the data's are "
-            f"{given.shape}. {remedy}",
-        )
-        if not dataset.labelled:
-            return
-        require(
-            self.task == given.task,
-            f"{source} is for {self.task}, but the data was read for {given.task}. "
-            f"Add task={self.task}, or give other data.",
-        )
-        require(
-            tuple(self.names) == given.names,
-            f"{source} has the {'output' if self.task == 'regression' else 'class'} names "
-            f"{_listed(self.names)}, but the data has {_listed(given.names)}. {remedy}",
-        )
-
-
-def _listed(names: Sequence[str]) -> str:
-    return f"{printable(', '.join(names[:12]))}{', ...' if names[12:] else ''} ({len(names)})"
+def check_fits(
+    source: Path | str,
+    dataset: Dataset,
+    shape: Sequence[int],
+    features: Sequence[str],
+    task: Kind,
+    names: Sequence[str],
+) -> None:
+    """Refuses data other than the kind that the model in `source` takes and gives."""
+    source, signature, given = shown(source), dataset.signature, dataset.task.named(dataset.outputs)
+    if features and signature.feature_names:
+        for ours, theirs in zip_longest(features, signature.feature_names, fillvalue="nothing"):
+            require(
+                ours == theirs,
+                f"{source} takes the feature {printable(ours)} where the data has "
+                f"{printable(theirs)}. Give a table with the same columns and categories.",
+            )
+    require(
+        tuple(shape) == signature.net_shape,
+        f"{source} takes examples of shape {tuple(shape)}, but the data's are "
+        f"{signature.net_shape}. {_OTHER_DATA}",
+    )
+    require(
+        not dataset.labelled or task == dataset.task.kind,
+        f"{source} is for {task}, but the data was read for {dataset.task.kind}. "
+        f"Add task={task}, or give other data.",
+    )
+    require(
+        not dataset.labelled or tuple(names) == given,
+        f"{source} has the {'output' if task == 'regression' else 'class'} names "
+        f"{listed(names)}, but the data has {listed(given)}. {_OTHER_DATA}",
+    )
 
 
 def _as_in_version_1(dataset: Dataset, record: Path) -> Dataset:

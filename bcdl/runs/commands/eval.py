@@ -10,13 +10,12 @@ from bcdl.data.dataset import Dataset
 from bcdl.errors import require
 from bcdl.model import CompressedModel
 from bcdl.runs.commands.build import seed_everything, trained_model
-from bcdl.runs.commands.datasets import Interface, job_dataset, load_dataset, unfamiliar_examples
+from bcdl.runs.commands.datasets import check_fits, job_dataset, load_dataset, unfamiliar_examples
 from bcdl.runs.commands.held_out import kept_apart, seen_by
 from bcdl.runs.config.schema import Config
-from bcdl.runs.store.files import open_model
 from bcdl.runs.store.job import Job
 from bcdl.runs.store.records import EvalRecord
-from bcdl.runs.store.trained import trained_run
+from bcdl.runs.store.sources import open_model, trained_run
 from bcdl.runs.terminal import percent, print_parts, print_table, shown
 from bcdl.tasks.novelty import Novelty
 from bcdl.tasks.task import Task
@@ -59,7 +58,7 @@ def data_for_file(
         not signature.rate or dataset.signature.rate in (0, signature.rate),
         f"{name} takes sound at another sample rate. Add data.rate={signature.rate}.",
     )
-    Interface(signature.net_shape, signature.feature_names, task.kind, names).check(name, dataset)
+    check_fits(name, dataset, signature.net_shape, signature.feature_names, task.kind, names)
     task = replace(
         task,
         names=dataset.task.names,

@@ -13,11 +13,10 @@ from bcdl import __version__
 from bcdl.errors import BcdlError, WorseError, require
 from bcdl.model import load
 from bcdl.runs.config.configs import edited_sources, source_hashes
-from bcdl.runs.config.memory import enough_memory, smaller_job
 from bcdl.runs.store.folders import WORSE
 from bcdl.runs.store.job import Job
 from bcdl.runs.store.records import now
-from bcdl.runs.terminal import describe
+from bcdl.runs.terminal import describe, shown
 
 Result = TypeVar("Result")
 
@@ -42,6 +41,10 @@ def led(work: Callable[[], Result]) -> Result | None:
 def execute(job: Job) -> float | None:
     """Runs the job to its end, and returns its validation error."""
     record = job.record
+    if record.status == "finished":
+        job.publish()  # in case it was killed between the two
+        print(f"{shown(job.home)} has already finished.")
+        return record.objective
     if record.status == "worse":  # another try would end in the same file
         if not job.config.allow_worse:
             raise WorseError(str(record.error), load(job.folder / WORSE))
@@ -53,7 +56,7 @@ def execute(job: Job) -> float | None:
     record.source_hashes = source_hashes(job.config)
     start = time.perf_counter()
     try:
-        with _torch_for(job), enough_memory(smaller_job(record.command, job.config)):
+        with _torch_for(job):
             job.save()
             objective = import_module(f"bcdl.runs.commands.{record.command}").main(job)
         record.status, record.objective = "finished", objective

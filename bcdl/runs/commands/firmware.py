@@ -11,7 +11,7 @@ from bcdl.model import CompressedModel
 from bcdl.runs.commands.datasets import load_dataset
 from bcdl.runs.commands.eval import data_for_file
 from bcdl.runs.config.schema import Config
-from bcdl.runs.store.files import with_data_of_file
+from bcdl.runs.store.sources import with_data_of_file
 from bcdl.training.metrics import Predictor
 
 

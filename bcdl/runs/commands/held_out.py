@@ -4,7 +4,6 @@ A job notes each example's split in splits.npz, by a hash of its values. Later j
 again after rows were added or reordered, or data keys changed.
 """
 
-import io
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -19,11 +18,10 @@ from bcdl.data.examples import Examples
 from bcdl.errors import BcdlError, require
 from bcdl.runs.config.configs import read_config
 from bcdl.runs.config.schema import Config
-from bcdl.runs.store.files import maker_of
 from bcdl.runs.store.folders import SPLITS
-from bcdl.runs.store.records import JobRecord, TrainRecord
+from bcdl.runs.store.records import JobRecord, TrainRecord, write_arrays
+from bcdl.runs.store.sources import maker_of
 from bcdl.runs.terminal import shown
-from bcdl.storage import write_atomically
 
 Seen = dict[int, int]  # from an example's hash to its split: 0 for train, 1 for val and 2 for test
 Load = Callable[[Config], Dataset]
@@ -66,9 +64,7 @@ def kept_apart(dataset: Dataset, seen: Seen, config: Config) -> Dataset:
 
 def write_splits(path: Path, dataset: Dataset, seen: Seen) -> None:
     pairs = np.array([*_strictest(seen, _splits_of(dataset)).items()], np.int64).reshape(-1, 2)
-    buffer = io.BytesIO()
-    np.savez(buffer, hashes=pairs[:, 0], splits=pairs[:, 1].astype(np.uint8))
-    write_atomically(path, buffer.getvalue())
+    write_arrays(path, hashes=pairs[:, 0], splits=pairs[:, 1].astype(np.uint8))
 
 
 def read_splits(path: Path) -> Seen:

@@ -9,14 +9,13 @@ from bcdl.data.dataset import Dataset
 from bcdl.methods.convert import freeze
 from bcdl.methods.none import NoneLayer
 from bcdl.runs.commands.build import build_model, trained_model
-from bcdl.runs.commands.datasets import Interface
 from bcdl.runs.commands.train import fit_into
 from bcdl.runs.config.configs import as_yaml
 from bcdl.runs.config.schema import Config
 from bcdl.runs.store.folders import SPLITS
 from bcdl.runs.store.job import Job
 from bcdl.runs.store.records import TrainRecord
-from bcdl.runs.store.trained import trained_run
+from bcdl.runs.store.sources import trained_run
 from bcdl.runs.terminal import percent, shown
 from bcdl.storage import write_atomically
 
@@ -24,10 +23,7 @@ from bcdl.storage import write_atomically
 def check(config: Config, dataset: Dataset) -> None:
     """Finds a mistake in the teacher's keys before any time is spent."""
     if config.teacher.run:
-        run = trained_run(config.teacher.run, "teacher.run")
-        trained = TrainRecord.read(run / "train.json")
-        remedy = "Give a teacher that was trained on such data."
-        Interface.of_run(trained).check(shown(run), dataset, remedy)
+        trained_model(trained_run(config.teacher.run, "teacher.run"), dataset)
     elif config.teacher.net or config.teacher.model:
         build_model(_own_config(config), dataset, "teacher.")
 

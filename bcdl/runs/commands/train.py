@@ -1,13 +1,11 @@
 """`bcdl train`: a checkpoint, train.json and posterior.npz."""
 
-import io
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from tqdm import tqdm
@@ -20,14 +18,13 @@ from bcdl.graph.program import Program
 from bcdl.methods.convert import noisy_layers
 from bcdl.methods.none import NoneLayer
 from bcdl.runs.commands.build import build_model, seed_everything
-from bcdl.runs.commands.datasets import Interface, example_of, job_dataset
+from bcdl.runs.commands.datasets import example_of, job_dataset
 from bcdl.runs.commands.loggers import logged
 from bcdl.runs.config.checks import built, checked, parameters, target_of
 from bcdl.runs.config.schema import OPTIONAL_GROUPS, Config, Group
 from bcdl.runs.store.job import Job
-from bcdl.runs.store.records import EpochRecord, TrainRecord
+from bcdl.runs.store.records import EpochRecord, TrainRecord, write_arrays
 from bcdl.runs.terminal import command_line, dashed, percent, print_table, shown
-from bcdl.storage import write_atomically
 from bcdl.tasks.losses import Losses
 from bcdl.tasks.weighting import class_weights
 from bcdl.training.elbo import fit
@@ -172,7 +169,6 @@ def fit_into(
     val, test = (evaluate(model, split, dataset.task) for split in (dataset.val, dataset.test))
     if val.at_chance and epochs:
         print(f"Note: {_AT_CHANCE}")
-    interface = Interface.of_data(dataset)
     # Tied layers train plainly, so the first layer may not have the method.
     method = min(noisy_layers(model).values(), key=lambda layer: isinstance(layer, NoneLayer))
     result = TrainRecord.of(
@@ -184,10 +180,10 @@ def fit_into(
         kept_epoch=kept,
         threshold=method.threshold,
         score_name=method.score_name,
-        input_shape=interface.shape,
+        input_shape=dataset.signature.net_shape,
         pixels=dataset.signature.pixels,
-        feature_names=interface.features,
-        class_names=interface.names,
+        feature_names=dataset.signature.feature_names,
+        class_names=dataset.task.named(dataset.outputs),
         data_hash=dataset.fingerprint,
     )
     _write_posterior(folder / "posterior.npz", model)
@@ -217,9 +213,7 @@ def _write_posterior(path: Path, model: nn.Module) -> None:
         arrays[f"{name}/mean"] = posterior.mean.detach().half().cpu().numpy()
         if posterior.score is not None:
             arrays[f"{name}/score"] = posterior.score.detach().float().cpu().numpy()
-    buffer = io.BytesIO()
-    np.savez(buffer, **arrays)
-    write_atomically(path, buffer.getvalue())
+    write_arrays(path, **arrays)
 
 
 def _print_summary(job: Job, model: nn.Module, dataset: Dataset) -> None:
@@ -232,11 +226,9 @@ def _print_summary(job: Job, model: nn.Module, dataset: Dataset) -> None:
         f"{len(dataset.test):,} test. Device: {record.device}. Threads: {record.threads}."
         + (f" Processes: {record.processes}." if record.processes > 1 else "")
     )
-    weights = losses_of(job.config.train, dataset).weights
-    weighted = (
-        "" if weights is None else f", with train.class_weights={job.config.train.class_weights}"
-    )
-    print(f"Task: {dataset.task.kind}{printable(weighted)}.\n")
+    weighted = losses_of(job.config.train, dataset).weights is not None
+    weights = f", with train.class_weights={job.config.train.class_weights}" if weighted else ""
+    print(f"Task: {dataset.task.kind}{printable(weights)}.\n")
     layers = noisy_layers(model)
     rows = [
         [name, " x ".join(map(str, layer.weight.shape)), f"{layer.weight.numel():,}"]

@@ -66,9 +66,7 @@ class Config(Settings):
     train: OpenRecipe = field(default_factory=OpenRecipe)
     teacher: Teacher = field(default_factory=Teacher)
     task: Kind | None = None  # inferred from the targets, if unset
-    metric: Literal["error", "balanced_error"] | None = (
-        None  # balanced with class weights, if unset
-    )
+    metric: Literal["error", "balanced_error"] | None = None  # if unset, by the class weights
     init: str | None = None
     tensorboard: bool = False
     mlflow: bool = False

@@ -6,7 +6,7 @@ from datetime import datetime
 from itertools import count
 from pathlib import Path
 
-from bcdl.errors import BcdlError, require
+from bcdl.errors import require
 from bcdl.runs.config.schema import Config
 from bcdl.runs.terminal import shown
 
@@ -34,13 +34,8 @@ def output_folder(out: str | Path | None, name: str) -> Iterator[Path]:
     """`out`, or a new folder named by the time. What is made here goes again if it stays empty."""
     place = (Path(out) if out else OUTPUTS).resolve()
     made = [folder for folder in (place, *place.parents) if not folder.exists()]
-    try:
-        place.mkdir(parents=True, exist_ok=True)
-        folder = place if out else _new_folder(place, name)
-    except OSError as error:
-        raise BcdlError(
-            f"Cannot make the folder {shown(place)}: {error.strerror}. Give another with out=DIR."
-        ) from error
+    place.mkdir(parents=True, exist_ok=True)
+    folder = place if out else _new_folder(place, name)
     try:
         yield folder
     finally:
@@ -53,13 +48,11 @@ def existing(folder: Path, patterns: Iterable[str]) -> list[Path]:
     return [path for pattern in patterns for path in sorted(folder.glob(pattern))]
 
 
-def refuse_to_overwrite(paths: list[Path], overwrite: bool, remedy: str = "") -> None:
+def check_room(paths: list[Path], config: Config, remedy: str = "") -> None:
+    """Refuses to replace `paths` unasked, or if the command reads one of them."""
     names = ", ".join(shown(path) for path in paths[:3]) + (" and more" if paths[3:] else "")
     message = f"This would overwrite {names}. Give another out=DIR, or add overwrite=true."
-    require(overwrite or not paths, f"{message} {remedy}".strip())
-
-
-def refuse_to_delete_input(paths: list[Path], config: Config) -> None:
+    require(config.overwrite or not paths, f"{message} {remedy}".strip())
     sources = {"init": config.init, "run": config.run, "file": config.file}
     for key, source in (sources | {"teacher.run": config.teacher.run}).items():
         needed = {Path(source).resolve() / name for name in ("", "checkpoint.pt") if source}

@@ -3,16 +3,18 @@
 Version 1 is read through the same types, so a field that it lacks has a default.
 """
 
+import io
 import json
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, ValidationError
 
 from bcdl.errors import BcdlError
-from bcdl.runs.config.request import Line
+from bcdl.runs.config.line import Line
 from bcdl.runs.config.schema import VERSION
 from bcdl.runs.terminal import shown
 from bcdl.storage import write_atomically
@@ -29,6 +31,12 @@ _TaskMetrics = Annotated[  # written without the entries of other tasks
 
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="microseconds")
+
+
+def write_arrays(path: Path, **arrays: Any) -> None:
+    buffer = io.BytesIO()
+    np.savez(buffer, **arrays)
+    write_atomically(path, buffer.getvalue())
 
 
 class _Checked(BaseModel):
@@ -195,3 +203,15 @@ class CompressRecord(Measured):
     estimated_bits: list[int] = []  # of each layer's floats, in the fast rate
     stages: list[StageRecord] = []
     layers: list[LayerRecord] = []
+
+    @property
+    def objective(self) -> float | None:
+        """The validation error. Without labels, it is measured against the model's answers."""
+        return self.check.file_error if self.check and self.val_error is None else self.val_error
+
+
+MEASURED: dict[str, type[Measured]] = {
+    "train": TrainRecord,
+    "eval": EvalRecord,
+    "compress": CompressRecord,
+}

@@ -3,16 +3,15 @@
 from contextlib import suppress
 from pathlib import Path
 
-from bcdl.runs.config.request import Line
+from bcdl.runs.config.line import Line
 from bcdl.runs.config.schema import JOBS, Config
-from bcdl.runs.store.folders import (
-    OWN_FILES,
-    RESULTS,
-    existing,
-    refuse_to_delete_input,
-    refuse_to_overwrite,
+from bcdl.runs.store.folders import OWN_FILES, RESULTS, check_room, existing
+from bcdl.runs.store.records import (
+    MEASURED,
+    CompressRecord,
+    JobRecord,
+    now,
 )
-from bcdl.runs.store.records import CompressRecord, EvalRecord, JobRecord, TrainRecord, now
 from bcdl.runs.store.replacing import claimed, drafts, files_in, is_draft, publish
 from bcdl.runs.terminal import command_line, percent, print_table, printable_lines
 
@@ -26,14 +25,13 @@ def last_sweep(folder: Path) -> Path | None:
     return next((place for place in places if (place / "sweep.json").exists()), None)
 
 
-def check_room(line: Line, folder: Path, configs: list[Config]) -> bool:
+def would_replace(line: Line, folder: Path, configs: list[Config]) -> bool:
     """Whether a sweep in `folder` would replace anything. If it may not, it is refused."""
     refuse_live_jobs(folder)
     earlier = _results(folder)
     remedy = f"To continue a sweep: {command_line(line.command, resume=folder)}"
-    refuse_to_overwrite(earlier, configs[0].overwrite, remedy)
     for config in configs:
-        refuse_to_delete_input(earlier, config)
+        check_room(earlier, config, remedy)
     return bool(earlier)
 
 
@@ -111,9 +109,7 @@ def refuse_live_jobs(folder: Path) -> None:
 def _outcome(folder: Path, record: JobRecord) -> list[str]:
     if record.status not in ("finished", "worse"):
         return ["", "", ""]
-    if record.command in ("compress", "run"):
-        file = CompressRecord.read(folder / "compress.json")
-        return [percent(file.val_error), percent(file.test_error), f"{file.bytes:,}"]
-    kind = TrainRecord if record.command == "train" else EvalRecord
-    result = kind.read(folder / f"{record.command}.json")
-    return [percent(result.val_error), percent(result.test_error), ""]
+    kind = "compress" if record.command == "run" else record.command
+    result = MEASURED[kind].read(folder / f"{kind}.json")
+    size = f"{result.bytes:,}" if isinstance(result, CompressRecord) else ""
+    return [percent(record.objective or result.val_error), percent(result.test_error), size]

@@ -1,11 +1,8 @@
-"""What a user asks for: the words typed, and the config that they came to."""
+"""A command line, as it was typed."""
 
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-
-from bcdl.runs.config.configs import as_yaml
-from bcdl.runs.config.schema import KEYS, Config
 
 
 @dataclass
@@ -26,19 +23,6 @@ class Line:
     def path(self, text: str) -> Path:
         home = text == "~" or text.startswith(("~/", f"~{os.sep}"))
         return Path(self.cwd, Path(text).expanduser() if home else text)
-
-
-@dataclass
-class Request:
-    """What a user asks of one job."""
-
-    line: Line
-    config: Config
-    overrides: list[str]
-    choices: dict[str, str | None]
-
-    def as_yaml(self) -> str:
-        return as_yaml(self.config, KEYS[self.line.command])
 
 
 def key_of(override: str) -> str:
