@@ -55,8 +55,8 @@ def hydra_overrides(line: Line) -> list[str]:
             key not in ("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir", "hydra.mode"),
             f"bcdl sets {key} itself. Use out=DIR for the folder, and -m for a sweep.",
         )
-        group = key.partition("@")[0]
-        own_group = line.config_dir and group not in GROUPS and Path(line.config_dir, group).is_dir()
+        group, folder = key.partition("@")[0], line.config_dir
+        own_group = folder and group not in GROUPS and Path(folder, group).is_dir()
         if key.startswith(("hydra.", "hydra/")) or own_group:
             overrides.append(override)
             continue
