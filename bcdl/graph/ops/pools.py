@@ -23,18 +23,16 @@ class Pooling(Spatial):
         """A row of start, stop and divisor for each output along the height (0) or the width (1).
         An average divides by the product of both axes' divisors."""
 
-    @property
-    def axes(self) -> list[int]:
-        """Those that may change."""
-        return [0, 1]
-
     def apply(self, x: Array) -> Array:
-        for axis in self.axes:
+        for axis, length in enumerate(x.shape[2:]):
+            windows = self.windows(axis, length)
+            if len(windows) == length and (windows[:, 2] == 1).all():
+                continue  # a sum over channels has too many positions on this axis to loop over
             # With the pooled axis outermost, each window is a reduction over whole slabs.
             x = np.ascontiguousarray(np.moveaxis(x, 2 + axis, 0))
             pooled = [
                 x[start:stop].max(0) if self.kind == "max" else x[start:stop].sum(0) / divisor
-                for start, stop, divisor in self.windows(axis, len(x)).tolist()
+                for start, stop, divisor in windows.tolist()
             ]
             x = np.moveaxis(np.stack(pooled), 0, 2 + axis)
         return x
@@ -64,11 +62,6 @@ class Pool(Pooling):
             fields.flag("pool option", op and op.ceil_mode),
             fields.flag("pool option", op and op.count_padding),
         )
-
-    @property
-    def axes(self) -> list[int]:
-        # A sum over channels has all positions along the other axis: too many to loop over.
-        return [axis for axis in (0, 1) if (self.kernel[axis], self.stride[axis]) != (1, 1)]
 
     def cost(self, x: Shape) -> Cost:
         channels, rows, columns = self.shape(x)
