@@ -110,14 +110,14 @@ def _whole_groups(
 def _copies(x: np.ndarray, columns: np.ndarray) -> dict[str, np.ndarray]:
     """Groups of identical rows. Rows that few values make up are alike by nature, and so is a very
     common one: new data will hold them too."""
-    hashes = [hash(row.tobytes()) for row in x]
+    hashes = np.fromiter((hash(row.tobytes()) for row in x), np.int64)
+    different = 1 + int(np.count_nonzero(np.diff(np.sort(hashes))))
+    if different == len(x) or prod(len(np.unique(each)) for each in columns) < 100 * different:
+        return {}
     _, first, group, sizes = np.unique(
         hashes, return_index=True, return_inverse=True, return_counts=True
     )
-    copied = (sizes[group] > 1) & (sizes[group] <= max(10, len(x) / 100))
-    possible = (len(np.unique(column)) for column in columns)
-    if not copied.any() or prod(possible) < 100 * len(first):
-        return {}
+    copied = sizes[group] <= max(10, len(x) / 100)
     return {"train": np.where(copied, first[group], np.arange(len(x)))}
 
 
