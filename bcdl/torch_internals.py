@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 BatchNorm = _BatchNorm  # of any number of axes, lazy or synchronised
 AttentionProjection = NonDynamicallyQuantizableLinear
@@ -16,6 +18,26 @@ COMPILED = "_orig_mod"  # the child in which torch.compile keeps its module
 # One call each, where public ones take a call for every tensor or check their arguments anew.
 flatten_tensors, unflatten_tensors = _flatten_dense_tensors, _unflatten_dense_tensors
 foreach_add_, fused_adamw_ = torch._foreach_add_, torch._fused_adamw_
+
+
+class Intercept(TorchFunctionMode):
+    """Inside, each call of a torch function becomes `handler(function, args, kwargs)`."""
+
+    def __init__(self, handler: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self.handler = handler
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.handler(func, args, kwargs or {})
+
+
+def tensor_leaves(nested: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
+
+
+def margins_of(conv: nn.Conv1d | nn.Conv2d) -> tuple[int, ...]:
+    """Its padding as `F.pad` takes it."""
+    return tuple(conv._reversed_padding_repeated_twice)
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

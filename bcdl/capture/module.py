@@ -13,8 +13,7 @@ from bcdl.graph import ops
 from bcdl.graph.ops.resampling import Taps
 from bcdl.graph.program import Program
 from bcdl.graph.weights import along_channels
-from bcdl.methods.products import conv2d
-from bcdl.methods.units import spread, taken
+from bcdl.methods.products import conv2d, spread, taken
 
 _ACTIVATIONS: dict[ops.ActivationKind, Callable[..., Tensor]] = {
     "relu": F.relu,

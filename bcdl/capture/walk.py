@@ -8,7 +8,7 @@ import torch
 from torch import fx, nn
 
 from bcdl.capture.aten import RULES, Call
-from bcdl.capture.refusal import UNKNOWN_OP, no_graph, place
+from bcdl.capture.refusal import UNKNOWN_OP, NoGraph, place
 from bcdl.capture.traced import Tape, Traced
 from bcdl.errors import BcdlError, require
 from bcdl.graph import ops
@@ -50,7 +50,7 @@ class Walk:
                 known[node.name] = self._visit(node, *arguments)
         results = [known[name] for name in ends.user_outputs]
         if not results or not all(isinstance(x, Traced) for x in results):
-            raise no_graph("The model must return tensors, each of which depends on its input")
+            raise NoGraph("The model must return tensors, each of which depends on its input")
         first, *others = (x.arranged() for x in results)
         for x in others:
             self.tape.emit(ops.Output(x.shape), x.value)
@@ -85,7 +85,7 @@ class Walk:
                 result = args[0]
         except BcdlError as error:
             name = _name(node.all_input_nodes[0] if node.target is operator.getitem else node)
-            raise no_graph(
+            raise NoGraph(
                 f"Cannot compress {name} in {place(self.model, path)}: {error}"
             ) from error
         if isinstance(result, Traced):

@@ -47,18 +47,15 @@ class Grid(NamedTuple):
     def behind(cls, nodes: Sequence[Node], shapes: Sequence[Shape], value: int) -> "Grid":
         """For the channels of a value: the pixels or map positions they were flattened from."""
         masks: list[Mask] = []
+        block = shapes[value][:1]
         while value and len(shapes[value]) == 1:
             op, inputs = nodes[value - 1]
-            if isinstance(op, Reshape) and len(shapes[inputs[0]]) == 3:
-                shape, positions = cls.whole(shapes[inputs[0]])
-                break
             if not isinstance(op, Take | Activation):
-                shape, positions = cls.whole(shapes[value])
+                block = shapes[inputs[0]] if isinstance(op, Reshape) else block
                 break
             masks += [op.mask] if isinstance(op, Take) else []
-            (value,) = inputs
-        else:
-            shape, positions = cls.whole(shapes[value][:1])
+            value, block = inputs[0], shapes[inputs[0]]
+        shape, positions = cls.whole(block)
         for mask in reversed(masks):
             positions = np.asarray(positions)[mask]
         return cls(shape, positions)

@@ -9,19 +9,26 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from bcdl.methods.products import Plain, Product
-from bcdl.methods.units import spread, taken
+from bcdl.methods.products import Plain, Product, spread, taken
 
 
 @dataclass(frozen=True)
 class Posterior:
-    """What a trained layer believes about its weights."""
+    """What a trained layer believes about its weights.
+
+    Args:
+        mean: The weight that evaluation and compression use.
+        bias: The bias that they use, if the layer has one.
+        variance: Of each weight. It sets the step of rounding.
+        score: Broadcasts to the weight, which is pruned where this reaches a threshold.
+        bias_score: The same for the bias, where a group takes that in.
+    """
 
     mean: Tensor
     bias: Tensor | None
-    variance: Tensor | None = None  # of each weight
-    score: Tensor | None = None  # broadcasts to the weight; pruned where it reaches a threshold
-    bias_score: Tensor | None = None  # the same, where a group takes in the bias
+    variance: Tensor | None = None
+    score: Tensor | None = None
+    bias_score: Tensor | None = None
 
 
 class NoisyLayer(nn.Module):
@@ -34,6 +41,9 @@ class NoisyLayer(nn.Module):
     if it has one, the inputs or 1. That is what lets training set dead units aside. A parameter
     with "log_var" or "log_alpha" in its name learns at the variances' rate, and any other with
     "scale" in its name at the scales' rate.
+
+    Args:
+        layer: The Linear, Conv1d or Conv2d to wrap. A subclass takes its options after it.
     """
 
     score_name: ClassVar[str] = "score"  # what the report calls it
@@ -44,12 +54,6 @@ class NoisyLayer(nn.Module):
     settles_at = 0.0  # the share of the run that early stopping must wait for
     is_last = False  # whether the net calls no Linear or Conv after it; `convert` sets it
     _was_frozen = False
-    _joins: ClassVar[bool] = False  # whether `joint_kl` was written for this class's `kl`
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        if vars(cls).keys() & {"kl", "joint_kl"}:
-            cls._joins = "joint_kl" in vars(cls)
 
     def __init__(self, layer: Plain) -> None:
         super().__init__()
@@ -67,6 +71,7 @@ class NoisyLayer(nn.Module):
         raise NotImplementedError
 
     def posterior(self) -> Posterior:
+        """The means, and any variances and pruning scores."""
         return Posterior(self.weight, self.bias)
 
     def kl(self) -> Tensor:
@@ -164,5 +169,5 @@ def total_kl(layers: Iterable[NoisyLayer]) -> Tensor:
     for layer in layers:
         if not layer.held:
             kinds.setdefault(type(layer), []).append(layer)
-    terms = [(kind if kind._joins else NoisyLayer).joint_kl(alike) for kind, alike in kinds.items()]
+    terms = [kind.joint_kl(alike) for kind, alike in kinds.items()]
     return reduce(torch.add, terms) if terms else layers[0].weight.new_zeros(())

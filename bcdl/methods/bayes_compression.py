@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from bcdl.methods.divergences import kl_log_uniform, log_alpha
-from bcdl.methods.gaussian import INITIAL_LOG_VAR
+from bcdl.methods.mean_field import INITIAL_LOG_VAR
 from bcdl.methods.scale_mixture import ScaleMixture
 
 _MAX_SCALE_LOG_VAR = 5.0  # a dead group needs no more, and far more overflows
@@ -16,8 +16,6 @@ _MAX_SCALE_LOG_VAR = 5.0  # a dead group needs no more, and far more overflows
 
 class BayesCompressionLayer(ScaleMixture):
     """Prior p(z) ∝ 1 / |z|, posterior z ~ N(scale, exp(scale_log_var)), pruned by log alpha."""
-
-    score_name = "log alpha"
 
     def make_scales(self, zeros: Tensor) -> None:
         self.scale = nn.Parameter(zeros + 1)

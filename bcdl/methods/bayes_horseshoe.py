@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from bcdl.errors import require
-from bcdl.methods.gaussian import INITIAL_LOG_VAR
+from bcdl.methods.mean_field import INITIAL_LOG_VAR
 from bcdl.methods.products import Plain, widened
 from bcdl.methods.scale_mixture import ScaleMixture
 

@@ -22,7 +22,12 @@ _LAYERS: tuple[tuple[Callable[[bool], Any], tuple[int, ...]], ...] = (
 
 def check_method(method: type[NoisyLayer], **options: Any) -> None:
     """Raises a `BcdlError` that names the first way in which a method breaks `NoisyLayer`'s
-    contract. Above all, its samples must have the mean and variance that its posterior gives."""
+    contract. Above all, its samples must have the mean and variance that its posterior gives.
+
+    Args:
+        method: A subclass of `NoisyLayer`.
+        options: The method's own, as `convert` takes them.
+    """
     require(
         isinstance(method, type) and issubclass(method, NoisyLayer),
         f"Pass check_method a subclass of bcdl.NoisyLayer, not {method!r}.",

@@ -36,6 +36,8 @@ def convert(
     """A copy of `net` whose Linear and Conv layers train with `method`, from the same outputs.
 
     Args:
+        net: Any torch module. It is left as it is.
+        method: The name of a built-in method, or a subclass of `NoisyLayer`.
         layers: Names, glob patterns or parent modules of the layers to convert; by default all.
         first_layer: Options that differ on the first layer that the net calls.
         per_layer: Options that differ on the layers that each name or pattern matches.
@@ -103,13 +105,21 @@ def convert_by(
 
 
 def kl(model: nn.Module) -> Tensor:
-    """KL(posterior || prior), summed over the model. Divide it by the size of the training set."""
+    """KL(posterior || prior), summed over the model. Divide it by the size of the training set.
+
+    Args:
+        model: What `convert` returned.
+    """
     return total_kl(_converted(model))
 
 
 @torch.no_grad()
 def constrain(model: nn.Module) -> None:
-    """Call after each optimiser step. It caps variances, and moves ramps along."""
+    """Call after each optimiser step. It caps variances, and moves ramps along.
+
+    Args:
+        model: What `convert` returned.
+    """
     for layer in _converted(model):
         layer.steps += 1
         if not layer.held:
@@ -120,17 +130,20 @@ def constrain(model: nn.Module) -> None:
 def freeze(model: nn.Module, *, prune: bool = True) -> nn.Module:
     """A copy with the net's own classes again, in evaluation mode, and the posterior means.
 
-    With `prune`, whatever has reached its method's threshold is zero. Without, the copy gives what
-    `model` gives in evaluation. A model that was never converted is only copied.
+    Args:
+        model: What `convert` returned. A model that was never converted is only copied.
+        prune: Whether to zero whatever has reached its method's threshold. Without, the copy gives
+            what `model` gives in evaluation.
     """
     model = unwrap(model)
     replacements: dict[int, Any] = {}
     for layer in noisy_layers(model).values():
         plain = replacements[id(layer)] = layer.frozen()
-        if prune:
-            _zero_dead(plain, layer)
-        for key in ("weight", "bias"):
+        posterior = layer.posterior()
+        for key, score in (("weight", posterior.score), ("bias", posterior.bias_score)):
             mean, source = getattr(plain, key), getattr(layer, key)
+            if prune and mean is not None and score is not None:
+                mean.masked_fill_(score >= layer.threshold, 0)
             # Every module that shares this parameter then gets the same copy.
             if source is not None and torch.equal(mean, source):
                 setattr(plain, key, replacements.setdefault(id(source), mean))
@@ -155,13 +168,6 @@ def _refuse_direct_reads(model: nn.Module, args: Any, kwargs: Any) -> None:
         "Give convert an example_input, or leave those out of layers.",
     )
     remove_pre_hook(model, _refuse_direct_reads)
-
-
-def _zero_dead(plain: Plain, layer: NoisyLayer) -> None:
-    posterior = layer.posterior()
-    for mean, score in ((plain.weight, posterior.score), (plain.bias, posterior.bias_score)):
-        if mean is not None and score is not None:
-            mean.masked_fill_(score >= layer.threshold, 0)
 
 
 def noisy_layers(model: nn.Module) -> dict[str, NoisyLayer]:

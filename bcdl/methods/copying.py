@@ -1,22 +1,27 @@
 """Copying a user's model, whatever it carries."""
 
 import copy
-from collections.abc import Callable, Sequence
 from contextlib import suppress
 from types import CellType, FunctionType, MethodType
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
-from torch.overrides import TorchFunctionMode
 
 from bcdl.errors import BcdlError
+from bcdl.torch_internals import Intercept
 
 Held = TypeVar("Held")
 
 
 def deep_copy(value: Held, copies: dict[int, Any] | None = None) -> Held:
-    with _DetachComputed():
+    def detach_computed(function: Any, args: Any, kwargs: Any) -> Any:
+        # torch refuses to copy a computed tensor, such as the weight that a pruning hook leaves.
+        if function is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return function(*args, **kwargs)
+
+    with Intercept(detach_computed):
         return copy.deepcopy(value, copies)
 
 
@@ -76,14 +81,3 @@ def _rebound(value: Any, copies: dict[int, Any]) -> Any:
     vars(twin).update(vars(value))
     copies[id(value)] = twin
     return twin
-
-
-class _DetachComputed(TorchFunctionMode):
-    """torch refuses to copy a computed tensor, such as the weight that a pruning hook leaves."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
-            return args[0].detach().clone()
-        return func(*args, **(kwargs or {}))

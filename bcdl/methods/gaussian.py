@@ -4,18 +4,16 @@ The backward passes are written by hand, from what forward saved. Autograd knows
 those tensors depend on the inputs, so a backward pass that is itself recorded recomputes them.
 """
 
-from math import e, log, log2, prod
+from math import e, log2, prod
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bcdl.errors import require
 from bcdl.methods.products import Product, widened
 from bcdl.torch_internals import onednn_linear
 
-INITIAL_LOG_VAR = -9.0
 _MIN_VARIANCE = 1e-12  # the root has no gradient at 0, which an all-zero input reaches
 _FRESH_SHARE = 16
 _ONEDNN = (
@@ -76,16 +74,6 @@ def gaussian_product(
             std = _std(product(widened(x).square(), widened(variance), shift))
         return torch.addcmul(centre, std, noise_like(std)).to(centre.dtype)
     return _Draw.apply(product(x, mean, bias), product(_Square.apply(x), variance, bias_variance))
-
-
-def log_var_cap(max_variance: float) -> float:
-    require(max_variance > 0, f"max_variance must be above 0, not {max_variance}.")
-    return log(max_variance)
-
-
-def initial_log_var(weight: Tensor) -> float:
-    """Noise small against the weights, so that a trained net survives its first steps."""
-    return min(INITIAL_LOG_VAR, log(float(widened(weight.detach()).square().mean()) + 1e-8) - 5)
 
 
 def _exps(log_var: Tensor, bias_log_var: Tensor | None) -> tuple[Tensor, Tensor | None]:

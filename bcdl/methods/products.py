@@ -1,10 +1,13 @@
-"""The linear map of a wrapped layer, for any weight: means, variances or samples."""
+"""The linear map of a wrapped layer, for any weight, and picking out the units that it joins."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from bcdl.torch_internals import margins_of
 
 Plain = nn.Linear | nn.Conv1d | nn.Conv2d
 
@@ -17,13 +20,14 @@ class Product:
     dilation: tuple[int, ...] = ()
     groups: int = 1
     padding_mode: str = "zeros"
+    margins: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, layer: Plain) -> "Product":
         if isinstance(layer, nn.Linear):
             return cls()
         geometry = (layer.stride, layer.padding, layer.dilation, layer.groups, layer.padding_mode)
-        return cls(len(layer.stride), *geometry)
+        return cls(len(layer.stride), *geometry, margins_of(layer))
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if not self.spatial_axes:
@@ -31,21 +35,16 @@ class Product:
         conv = F.conv1d if self.spatial_axes == 1 else conv2d
         if self.padding_mode == "zeros":
             return conv(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
-        padded = F.pad(x, self._margins(weight.shape[2:]), self.padding_mode)
+        padded = F.pad(x, self.margins, self.padding_mode)
         return conv(padded, weight, bias, self.stride, 0, self.dilation, self.groups)
 
-    def per_channel(self, vector: Tensor) -> Tensor:
-        """One value for each channel, shaped to broadcast against this layer's input or output."""
-        return vector.reshape(-1, *[1] * self.spatial_axes)
-
-    def _margins(self, kernel: tuple[int, ...]) -> list[int]:
-        """The padding before and after each axis, from the last axis back."""
-        if isinstance(self.padding, str):
-            spans = [gap * (side - 1) for gap, side in zip(self.dilation, kernel, strict=True)]
-            totals = [span if self.padding == "same" else 0 for span in spans]
-        else:
-            totals = [2 * each for each in self.padding]
-        return [margin for total in totals[::-1] for margin in (total // 2, total - total // 2)]
+    def along_weight(self, per_input: Tensor, outputs: int) -> Tensor:
+        """From (1, inputs, ...) to what broadcasts against the weight: each group of filters reads
+        its own inputs."""
+        if self.groups == 1:
+            return per_input
+        by_group = per_input[0].unflatten(0, (self.groups, -1))
+        return by_group.repeat_interleave(outputs // self.groups, dim=0)
 
 
 def conv2d(
@@ -67,3 +66,25 @@ def conv2d(
 def widened(x: Tensor) -> Tensor:
     """At least float32: a half can hold neither a small variance nor a large sum."""
     return x if x.dtype.itemsize >= 4 else x.to(torch.float32)
+
+
+def taken(x: Tensor, axis: int, places: Tensor) -> Tensor:
+    return _along_units(lambda x, axis: x.index_select(axis, places), x, axis)
+
+
+def spread(x: Tensor, axis: int, places: Tensor, count: int) -> Tensor:
+    """Puts taken units back among zeros."""
+
+    def among_zeros(x: Tensor, axis: int) -> Tensor:
+        shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+        return x.new_zeros(shape).index_add_(axis, places, x)
+
+    return _along_units(among_zeros, x, axis)
+
+
+def _along_units(operation: Callable[[Tensor, int], Tensor], x: Tensor, axis: int) -> Tensor:
+    """Indexes a map with its units last in memory as a matrix, which is quick and keeps that."""
+    if x.dim() < 4 or torch.compiler.is_exporting() or x.stride(axis) > 1:
+        return operation(x, axis)
+    pixels = x.movedim(axis, -1)
+    return operation(pixels.flatten(0, -2), 1).unflatten(0, pixels.shape[:-1]).movedim(-1, axis)

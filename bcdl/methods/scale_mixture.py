@@ -10,18 +10,13 @@ from torch import Tensor, nn
 from bcdl.errors import require
 from bcdl.methods.base import NoisyLayer, Posterior
 from bcdl.methods.divergences import kl_standard_normal
-from bcdl.methods.gaussian import (
-    INITIAL_LOG_VAR,
-    gaussian_product,
-    initial_log_var,
-    log_var_cap,
-    noise_like,
-)
+from bcdl.methods.gaussian import gaussian_product, noise_like
+from bcdl.methods.mean_field import INITIAL_LOG_VAR, GaussianLayer
 from bcdl.methods.products import Plain
 from bcdl.torch_internals import BatchNorm
 
 
-class ScaleMixture(NoisyLayer):
+class ScaleMixture(GaussianLayer):
     """w = z * wt, where wt has a standard normal prior and a whole group shares the scale z.
 
     A group is a dense layer's input feature, or a convolution's output channel with its bias.
@@ -31,15 +26,12 @@ class ScaleMixture(NoisyLayer):
     normalised = False  # its net has BatchNorm
 
     def __init__(self, layer: Plain, max_variance: float = 1.0, group: str = "auto") -> None:
-        super().__init__(layer)
+        super().__init__(layer, max_variance)
         choices = ("auto", "inputs", "outputs")
         require(group in choices, f"group must be one of {', '.join(choices)}, not {group!r}.")
-        self.max_log_var, self.group = log_var_cap(max_variance), group
-        start = initial_log_var(self.weight)
-        self.log_var = nn.Parameter(torch.full_like(self.weight, start))
-        self.bias_log_var = (
-            None if self.bias is None else nn.Parameter(torch.full_like(self.bias, start))
-        )
+        self.group, self.bias_log_var = group, None
+        if self.bias is not None:
+            self.bias_log_var = nn.Parameter(torch.full_like(self.bias, self.first_log_var))
         self._group_by(group == "outputs" or (group == "auto" and self.product.spatial_axes > 0))
 
     def make_scales(self, zeros: Tensor) -> None:
@@ -85,16 +77,21 @@ class ScaleMixture(NoisyLayer):
         return self.unless_held(Posterior(z_mean * self.weight, bias, variance, score, bias_score))
 
     def kl(self) -> Tensor:
-        return self.joint_kl([self])
+        return self._kl_of([self])
 
     @classmethod
     def joint_kl(cls, layers: Sequence[Self]) -> Tensor:
+        # A user's subclass may have a KL of its own.
+        return cls._kl_of(layers) if cls.kl is ScaleMixture.kl else super().joint_kl(layers)
+
+    @classmethod
+    def _kl_of(cls, layers: Sequence[Self]) -> Tensor:
         pairs = [(layer.weight, layer.log_var, layer.bias, layer.bias_log_var) for layer in layers]
         moments = [moment for moment in chain(*pairs) if moment is not None]
         return cls.scale_kl(layers) + kl_standard_normal(*moments)
 
     def constrain(self) -> None:
-        self.log_var.clamp_(max=self.max_log_var)
+        super().constrain()
         if self.bias_log_var is not None:
             self.bias_log_var.clamp_(max=self.max_log_var)
 
@@ -104,7 +101,7 @@ class ScaleMixture(NoisyLayer):
                 nn.init.normal_(parameter, INITIAL_LOG_VAR, std)
             elif "scale" in name:
                 parameter.data += std * torch.randn_like(parameter)
-        super().draw(std)
+        NoisyLayer.draw(self, std)
 
     def _group_by(self, outputs: bool) -> None:
         self.by_outputs = outputs
@@ -122,11 +119,8 @@ class ScaleMixture(NoisyLayer):
         return x * z.view(*channels.shape, *[1] * axes)
 
     def _along_weight(self, per_group: Tensor) -> Tensor:
-        groups = self.product.groups
         if self.by_outputs:
             matrix = per_group[:, None]
-        elif groups == 1:
-            matrix = per_group
         else:
-            matrix = per_group.view(groups, -1).repeat_interleave(len(self.weight) // groups, 0)
+            matrix = self.product.along_weight(per_group, len(self.weight))
         return matrix.view(*matrix.shape, *[1] * self.product.spatial_axes)

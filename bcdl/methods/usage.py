@@ -2,17 +2,17 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from bcdl.errors import BcdlError
 from bcdl.methods.copying import copy_of
 from bcdl.methods.products import Plain
+from bcdl.torch_internals import Intercept, tensor_leaves
 
 Example = Tensor | tuple[Any, ...] | Mapping[str, Any]
 
@@ -49,49 +49,36 @@ class Usage:
     def seen(cls, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Usage":
         # A forward may count its calls, cache its inputs or draw random numbers.
         scratch = copy_of(model, {id(p): p for p in model.parameters()}).eval()
+        names, usage = _layers(scratch), cls([], set())
+        owners = {id(p): name for layer, name in names.items() for p in layer.parameters(False)}
+        running: list[str] = []
+
+        def enter(layer: nn.Module, *_: Any) -> None:
+            running.append(names[layer])
+            usage.order.append(names[layer])
+
+        def note_reads(function: Any, args: Any, kwargs: Any) -> Any:
+            result = function(*args, **kwargs)
+            for place, tensor in enumerate(tensor_leaves((args, kwargs))):
+                name = owners.get(id(tensor))
+                outside = name not in running and tensor_leaves(result)
+                if name is not None and outside and _takes_values(function.__name__, place == 0):
+                    usage.order.append(name)
+                    usage.exposed.add(name)
+            return result
+
+        for layer in names:
+            layer.register_forward_pre_hook(enter, prepend=True)
+            layer.register_forward_hook(lambda layer, *_: running.remove(names[layer]))
         gpus = {p.device for p in model.parameters() if p.is_cuda}
-        with torch.random.fork_rng(gpus), torch.no_grad(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            with _Watch(scratch) as watch:
-                scratch(*args, **kwargs)
-        return cls(watch.order, watch.read)
+        quiet = warnings.catch_warnings(action="ignore")
+        with torch.random.fork_rng(gpus), torch.no_grad(), quiet, Intercept(note_reads):
+            scratch(*args, **kwargs)
+        return usage
 
 
 def _layers(model: nn.Module) -> dict[nn.Module, str]:
     return {module: name for name, module in model.named_modules() if isinstance(module, Plain)}
-
-
-class _Watch(TorchFunctionMode):
-    """Notes each operation on a layer's parameters, unless that layer is the one running."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.names = _layers(model)
-        self.owners = {id(p): layer for layer in self.names for p in layer.parameters(False)}
-        self.order: list[str] = []
-        self.read: set[str] = set()
-        self.running: list[nn.Module] = []
-        for layer in self.names:
-            layer.register_forward_pre_hook(self._enter, prepend=True)
-            layer.register_forward_hook(self._leave)
-
-    def _enter(self, layer: nn.Module, *_: Any) -> None:
-        self.running.append(layer)
-        self.order.append(self.names[layer])
-
-    def _leave(self, *_: Any) -> None:
-        self.running.pop()
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        for place, tensor in enumerate(_tensors((args, kwargs)) if _tensors(result) else ()):
-            layer = self.owners.get(id(tensor))
-            if layer and layer not in self.running and _takes_values(func.__name__, place == 0):
-                self.order.append(self.names[layer])
-                self.read.add(self.names[layer])
-        return result
 
 
 def _takes_values(operation: str, first: bool) -> bool:
@@ -99,10 +86,3 @@ def _takes_values(operation: str, first: bool) -> bool:
     makes_another = operation.startswith("new_") or operation.endswith("_like")
     casts_another = operation in ("to", "type_as") and not first
     return not (makes_another or casts_another)
-
-
-def _tensors(nested: Any) -> list[Tensor]:
-    if isinstance(nested, list | tuple | dict):
-        parts = nested.values() if isinstance(nested, dict) else nested
-        return [tensor for part in parts for tensor in _tensors(part)]
-    return [nested] if isinstance(nested, Tensor) else []

@@ -59,7 +59,7 @@ class VariationalDropoutLayer(NoisyLayer):
     def sample(self, x: Tensor) -> Tensor:
         if not self.on_inputs:
             return gaussian_product(self.product, x, self.weight, self._variance(), self.bias)
-        std = self.product.per_channel((self._capped() / 2).exp())
+        std = (self._capped()[0] / 2).exp()
         return self.product(x.addcmul(x * std, noise_like(x)), self.weight, self.bias)
 
     def posterior(self) -> Posterior:
@@ -68,9 +68,8 @@ class VariationalDropoutLayer(NoisyLayer):
     def kl(self) -> Tensor:
         # One term for each random factor, however many of them share an alpha.
         inputs = self.weight.shape[1] * self.product.groups
-        return kingma_kl(widened(self._capped())).mean() * (
-            inputs if self.on_inputs else self.weight.numel()
-        )
+        factors = inputs if self.on_inputs else self.weight.numel()
+        return kingma_kl(widened(self._capped())).mean() * factors
 
     def constrain(self) -> None:
         self.log_alpha.clamp_(max=self.max_log_alpha)
@@ -81,9 +80,6 @@ class VariationalDropoutLayer(NoisyLayer):
 
     def _variance(self) -> Tensor:
         alpha = self._capped().exp()
-        outputs, per_group = self.weight.shape[:2]
-        if alpha.shape[1] > per_group:  # each group of filters reads its own input channels
-            groups = self.product.groups
-            alpha = alpha[0].unflatten(0, (groups, per_group))
-            alpha = alpha.repeat_interleave(outputs // groups, dim=0)
+        if alpha.shape[1] > self.weight.shape[1]:
+            alpha = self.product.along_weight(alpha, len(self.weight))
         return alpha * self.weight.square()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bcdl.capture.aten.audio import whole
+from bcdl.capture.aten.audio import log_mel
 from bcdl.capture.module import OpModule
 from bcdl.errors import require
 from bcdl.graph.ops import LogMel
@@ -23,7 +23,8 @@ class Listening(nn.Module):
         self.register_load_state_dict_pre_hook(_refuse_another_front_end)
 
     def forward(self, x: Tensor) -> Any:
-        x = whole(self.front_end, x) if torch.compiler.is_exporting() else self.log_mel(x)
+        whole = torch.compiler.is_exporting()
+        x = log_mel(x, astuple(self.front_end)) if whole else self.log_mel(x)
         return self.net(x.flatten(2))
 
 

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from bcdl.capture.calls import first_output, map_tensors, tensors_in
 from bcdl.data.examples import Examples
@@ -21,11 +20,12 @@ from bcdl.methods.convert import constrain, freeze, noisy_layers
 from bcdl.methods.products import widened
 from bcdl.tasks.losses import Losses
 from bcdl.tasks.task import Task
+from bcdl.torch_internals import Intercept
 from bcdl.training import trainer
 from bcdl.training.metrics import evaluate, evaluating
 from bcdl.training.narrow import Units, narrowed
 from bcdl.training.optimizer import Optimizer, Rule
-from bcdl.training.patience import Patience, warmup_of
+from bcdl.training.patience import Patience
 from bcdl.training.recipe import Recipe
 from bcdl.training.schedules import Linear, Schedule
 from bcdl.training.trainer import Objective, Plan
@@ -96,13 +96,16 @@ class Elbo(Objective):
         self.layers = noisy_layers(model)
         for layer in self.layers.values():
             layer.total_steps = max(1, plan.epochs * plan.steps_an_epoch)
-        self.warmup = warmup_of(self.layers.values(), recipe)
         self.patience = Patience(list(self.layers.values()), recipe)
         self.kl_weight = torch.zeros((), device=val.device)
         self.history: list[Epoch] = []
         self.best: dict[str, Any] = {}  # the model after its best epoch, if there is a patience
 
-        means, variances, scales = _kinds_of_parameter(model)
+        own = [named for layer in self.layers.values() for named in layer.named_parameters()]
+        variances = [p for name, p in own if is_log_variance(name)]
+        scales = [p for name, p in own if "scale" in name and not is_log_variance(name)]
+        special = {*variances, *scales}
+        means = [p for p in model.parameters() if p not in special]
         self.parameters = [*means, *variances, *scales]  # a checkpoint numbers them so
         matrices = [mean for mean in means if mean.dim() > 1]
         groups = [
@@ -119,11 +122,7 @@ class Elbo(Objective):
 
     @property
     def ended(self) -> bool:
-        return super().ended or self.patience.is_lost(self._val_losses)
-
-    @property
-    def _val_losses(self) -> list[float]:
-        return [epoch.val_nll for epoch in self.history]
+        return super().ended or self.patience.is_lost([e.val_nll for e in self.history])
 
     def state(self) -> dict[str, Any]:
         moments = (self.optimizer.state.get(parameter) for parameter in self.parameters)
@@ -155,7 +154,7 @@ class Elbo(Objective):
         return torch.stack([loss + self.kl_weight * divergence, loss.detach(), divergence.detach()])
 
     def rate(self, epochs: float) -> float:
-        self.kl_weight.fill_(self.recipe.kl_weight * epochs / max(epochs, self.warmup))
+        self.kl_weight.fill_(self.recipe.kl_weight * epochs / max(epochs, self.patience.warmup))
         return self.schedule(epochs / self.plan.epochs)
 
     def after_step(self) -> None:
@@ -174,7 +173,7 @@ class Elbo(Objective):
         self.history.append(
             Epoch(self.done + 1, loss, divergence, scores.error, scores.nll, live, seconds)
         )
-        if self.patience.best(self._val_losses) == self.done:
+        if self.patience.best([epoch.val_nll for epoch in self.history]) == self.done:
             self.best = copy.deepcopy(self.model.state_dict())
         if self.ended and self.best:
             self.model.load_state_dict(self.best)
@@ -194,7 +193,7 @@ def _takes_channels_last(model: nn.Module, examples: Examples) -> bool:
         return False
     try:
         x, _ = replace(examples, channels_last=True).batch(slice(0, 2))
-        with _NoStridedPointwise():
+        with Intercept(_refuse_strided_pointwise):
             copy.deepcopy(model).train()(x)
         freeze(model, prune=False)(x)
     except RuntimeError:
@@ -202,32 +201,14 @@ def _takes_channels_last(model: nn.Module, examples: Examples) -> bool:
     return True
 
 
-class _NoStridedPointwise(TorchFunctionMode):
-    """Refuses the convolutions that `products.conv2d` avoids, which an unconverted layer makes."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        y = func(*args, **kwargs or {})
-        if func in (torch.conv2d, torch.conv_transpose2d):
-            x, weight, *_ = tensors_in((args, kwargs))
-            if weight.shape[2:] == (1, 1) and x.shape[-2:] != y.shape[-2:]:
-                raise RuntimeError("unsafe channels last")
-        return y
-
-
-def _kinds_of_parameter(model: nn.Module) -> tuple[list[nn.Parameter], ...]:
-    """Means, log-variances and group scales."""
-    variances, scales = [], []
-    for layer in noisy_layers(model).values():
-        for name, parameter in layer.named_parameters():
-            if is_log_variance(name):
-                variances.append(parameter)
-            elif "scale" in name:
-                scales.append(parameter)
-    special = {*variances, *scales}
-    means = [parameter for parameter in model.parameters() if parameter not in special]
-    return means, variances, scales
+def _refuse_strided_pointwise(function: Any, args: Any, kwargs: Any) -> Any:
+    """An unconverted layer may make the convolutions that `products.conv2d` avoids."""
+    y = function(*args, **kwargs)
+    if function in (torch.conv2d, torch.conv_transpose2d):
+        x, weight, *_ = tensors_in((args, kwargs))
+        if weight.shape[2:] == (1, 1) and x.shape[-2:] != y.shape[-2:]:
+            raise RuntimeError("unsafe channels last")
+    return y
 
 
 @torch.no_grad()

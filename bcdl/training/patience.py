@@ -1,23 +1,20 @@
 """Which epoch early stopping keeps."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from math import ceil
 
 from bcdl.methods.base import NoisyLayer
 from bcdl.training.recipe import Recipe
 
 
-def warmup_of(layers: Iterable[NoisyLayer], recipe: Recipe) -> float:
-    usual = max(layer.warmup_epochs for layer in layers)
-    return usual if recipe.warmup_epochs is None else recipe.warmup_epochs
-
-
 class Patience:
     """While the KL's weight rises or a method prunes, the loss must be free to rise too."""
 
     def __init__(self, layers: Sequence[NoisyLayer], recipe: Recipe) -> None:
+        usual = max(layer.warmup_epochs for layer in layers)
+        self.warmup = usual if recipe.warmup_epochs is None else recipe.warmup_epochs
         settled = recipe.epochs * max(layer.settles_at for layer in layers)
-        self.first = max(1, ceil(warmup_of(layers, recipe)), ceil(settled))  # that counts
+        self.first = max(1, ceil(self.warmup), ceil(settled))  # that counts
         self.epochs = recipe.patience
 
     def best(self, losses: Sequence[float]) -> int | None:

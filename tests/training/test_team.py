@@ -56,6 +56,7 @@ def test_two_processes_take_the_steps_that_one_takes(keys):
     torch.testing.assert_close(weights("two/0"), weights("one"), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_tasks_of_a_submitit_job_share_it(keys, monkeypatch):
     pytest.importorskip("submitit")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5")
