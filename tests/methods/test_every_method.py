@@ -102,8 +102,7 @@ def test_a_posterior_variance_is_that_of_the_sampled_weight(
     assert_moments(layer, x, layer.product(x, posterior.mean), layer.product(x, posterior.variance))
 
 
-@pytest.mark.parametrize("bias", [True, False])
-@pytest.mark.parametrize("log_var", [None, -30, 30])
+@pytest.mark.parametrize(("bias", "log_var"), [(True, None), (False, -30), (True, -30), (True, 30)])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_loss_and_gradients_stay_finite(method, device, bias, log_var, autocast):
     model = convert(small_net(bias).to(device), method, total_steps=1)

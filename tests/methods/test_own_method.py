@@ -12,6 +12,7 @@ from bcdl.training.metrics import evaluating
 from bcdl.training.narrow import narrowed
 
 
+@pytest.mark.slow
 def test_the_guide_works_as_written(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)

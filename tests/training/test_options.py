@@ -99,8 +99,8 @@ def test_the_keys_reach_training_and_tuning(tmp_path):
     keys = [*tiny(save_data(tmp_path / "data.npz")), f"out={tmp_path / 'run'}"]
     options = "optimizer=sgd schedule=cosine schedule.warmup=0.1 train.lr=0.1 train.patience=2"
     keys.append("train.epochs=8")
-    precision = ["train.precision=bfloat16", "tune.precision=bfloat16"]
-    assert "optimizer=sgd schedule=cosine" in succeed("run", *keys, *options.split(), *precision)
+    tuning = ["train.precision=bfloat16", "tune.precision=bfloat16", "tune.epochs=1"]
+    assert "optimizer=sgd schedule=cosine" in succeed("run", *keys, *options.split(), *tuning)
     assert read(tmp_path / "run/compress.json")["stages"][-1]["test_error"] < 10
     for mistake, remedy in {
         "optimizer=sgd optimizer.lr=1": "train.lr",

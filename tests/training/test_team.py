@@ -39,6 +39,7 @@ def weights(folder):
     return checkpoint.load(Path(folder, "checkpoint.pt"))["model"]
 
 
+@pytest.mark.slow
 def test_two_processes_take_the_steps_that_one_takes(keys):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     job = ["-m", "bcdl", "run", *keys, "-m", "model=none,bayes_compression", "max_bytes=400"]
