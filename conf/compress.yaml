@@ -1,8 +1,9 @@
-# Prune, quantise, tune and code a trained run, or trained weights, into a .bcdl file.
+# Prune, quantize, fine-tune and encode a trained run, or trained weights, into a .bcdl file.
 #
 # Takes `run`, by default the newest finished one under ./outputs, with that run's own net, data
 # and seed; or else `init` with `net` and `data`. Writes model.bcdl, the files that it was chosen
 # from, and compress.json in `out`. A threshold or step left at null is chosen on validation data.
+# An npz with x_train alone calibrates, and fine-tunes only if a tune key is given.
 #
 # Examples:
 #   bcdl compress

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 import soundfile
 
 from bcdl.cli import main
@@ -55,6 +56,11 @@ def follow(guide, *keys):
                 words = shlex.split(line, comments=True)[1:]
                 printed[line] = succeed(*words, *(keys if words[0] == "run" else ()))
     return printed
+
+
+def slow(*values):
+    """A case that the default run leaves to its neighbours."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def read(path):

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -10,6 +11,9 @@ settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:  # each has one core, and so do its subprocesses
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+# With torch's many objects, Python's usual pace of collection takes a fifth of the tests' time.
+gc.set_threshold(100_000)
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 

@@ -17,6 +17,7 @@ def keys(tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_the_guide_works_as_written(keys):
     pytest.importorskip("lightning")
     pytest.importorskip("optuna")
@@ -47,6 +48,7 @@ def test_mlflow_gets_the_config_and_every_epoch(keys, monkeypatch):
 
 
 @pytest.mark.parametrize("step", ["start_run", "log_metrics"])
+@pytest.mark.slow
 def test_mlflow_without_a_store_names_the_variable(keys, monkeypatch, step):
     mlflow = pytest.importorskip("mlflow")
     for name in ("start_run", "log_params", "log_metrics"):

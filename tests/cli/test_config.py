@@ -7,13 +7,14 @@ from dataclasses import asdict
 
 import pytest
 import yaml
-from command_line import refuse, succeed
+from command_line import refuse, slow, succeed
 
 from bcdl import __version__
 from bcdl.compression.settings import Settings
 from bcdl.runs.config.schema import CONF, KEYS, flatten
 from bcdl.training.recipe import Recipe
 
+EXPERIMENTS = sorted(path.stem for path in CONF.glob("experiment/*.yaml"))
 EXPERIMENT = """\
 # @package _global_
 # Größe
@@ -165,6 +166,12 @@ def test_an_experiment_spelled_as_a_command_line(name, tmp_path):
     assert config("run", *words) == config("run", *typed, "train.batch_size=9")
 
 
+def test_a_users_own_group(tmp_path):
+    (tmp_path / "train").mkdir()
+    (tmp_path / "train/quick.yaml").write_text("epochs: 2")
+    assert config("train", "--config-dir", ".", "+train=quick")["train"]["epochs"] == 2
+
+
 def test_an_experiment_outside_its_folder_is_told_its_place(tmp_path):
     (tmp_path / "mine.yaml").write_text("seed: 1")
     assert "DIR/experiment/mine.yaml" in refuse("run", "--config-dir", ".", "experiment=mine")
@@ -188,7 +195,7 @@ def test_a_mistake_in_an_experiment(content, message, tmp_path):
     assert message in refuse("train", *save_experiment(tmp_path, content))
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in CONF.glob("experiment/*.yaml")))
+@pytest.mark.parametrize("name", [EXPERIMENTS[0], *map(slow, EXPERIMENTS[1:])])
 def test_every_experiment_serves_each_command(name):
     both = config("run", f"experiment={name}")
     for command in ("train", "compress"):

@@ -19,6 +19,7 @@ def keys(tmp_path):
     return ["data=npz", f"data.path={data}", f"out={tmp_path / 'tables'}", *quick.split()]
 
 
+@pytest.mark.slow
 def test_the_tables_hold_the_jobs_figures_and_a_second_call_repeats_no_job(keys, tmp_path):
     line = ["papers", "nets=[vgg]", "net.widths=[4,4,4]", *keys, "allow_worse=true"]
     tables = succeed(*line).partition("Table 1")[2]

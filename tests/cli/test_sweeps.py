@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 
 import pytest
-from command_line import call, read, refuse, save_data, succeed, tiny
+from command_line import call, read, refuse, save_data, slow, succeed, tiny
 from hydra.types import RunMode
 
 from bcdl.cli import sweep
@@ -38,6 +38,7 @@ def test_a_failing_job_stops_no_other(keys, monkeypatch):
     assert losses("a,${b}/1") == losses("alone")
 
 
+@pytest.mark.slow
 def test_a_sweep_that_came_to_nothing_leaves_nothing(keys):
     result = call("-m", "train", *keys, "seed=-1,1", "net.hiden=1")
     assert "Job 0: seed must be" in result.out
@@ -64,6 +65,7 @@ def test_a_sweep_resumes_without_repeating_a_job(keys, monkeypatch):
     assert seeds == [0, 1, 1]
 
 
+@pytest.mark.slow
 def test_paths_sweep(keys):
     save_data("1e3.npz", seed=1)
     succeed("train", "-m", *keys, "data.path=data.npz,1e3.npz", "train.epochs=1", "out=s")
@@ -84,6 +86,7 @@ def test_data_is_fetched_once_before_any_job(keys, monkeypatch):
     assert fetched == ["kmnist"]
 
 
+@pytest.mark.slow
 def test_joblib_runs_jobs_elsewhere_with_a_share_of_the_cores(keys, monkeypatch):
     pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
     monkeypatch.setenv("OMP_NUM_THREADS", "6")
@@ -96,7 +99,7 @@ def test_joblib_runs_jobs_elsewhere_with_a_share_of_the_cores(keys, monkeypatch)
     assert "epoch 3/3" in Path("s/1/log.txt").read_text()
 
 
-@pytest.mark.parametrize("typed", [None, 60, 5])
+@pytest.mark.parametrize("typed", [None, slow(60), slow(5)])
 def test_local_jobs_have_no_time_limit_unless_given_one(keys, monkeypatch, typed):
     plugin = pytest.importorskip("hydra_plugins.hydra_submitit_launcher.submitit_launcher")
     minutes = []

@@ -115,6 +115,7 @@ def test_a_regression_is_not_shown_as_a_classifier(tmp_path):
         assert unwanted not in page
 
 
+@pytest.mark.slow
 def test_missing_and_infinite_figures_cost_only_themselves(tmp_path):
     weights_only(tmp_path / "a")
     amend(run(tmp_path / "b") / "compress.json", test_error=np.nan, threshold=np.inf)
@@ -130,6 +131,7 @@ def test_of_very_many_classes_the_worst_are_shown():
     assert (rows[0][0], len(rows), total) == ("999", 100, 1000)
 
 
+@pytest.mark.slow
 def test_the_report_needs_no_torch():
     code = "import sys, bcdl.report.write; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
@@ -146,6 +148,7 @@ def browser():
         browser.close()
 
 
+@pytest.mark.slow
 def test_the_page_in_a_browser(tmp_path, browser):
     runs = tmp_path / "runs"
     run(runs / "0", 1000)

@@ -64,6 +64,7 @@ def test_a_file_that_ends_in_a_softmax_gets_no_second_one():
     assert read(Path("e/eval.json"))["nll"] == pytest.approx(nll, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_control_characters_never_reach_the_terminal(data):
     names = ["a\tb", "c\nd\x1b[2J", "\u202eمی\u200cرود"]
     escaped = [r"a\tb", r"c\nd\x1b[2J", "\\u202eمی\u200cرود"]

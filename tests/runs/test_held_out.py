@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from command_line import read, refuse, succeed
+from command_line import read, refuse, slow, succeed
 
 from bcdl.runs.commands import eval as evaluation
 
@@ -51,8 +51,8 @@ def splits(monkeypatch):
 
 
 @pytest.mark.parametrize("noted", [True, False], ids=["noted", "before version 3"])
-@pytest.mark.parametrize("source", ["run=run", "file=run/model.bcdl"])
-@pytest.mark.parametrize("change", ["grown", "other keys"])
+@pytest.mark.parametrize("source", ["run=run", slow("file=run/model.bcdl")])
+@pytest.mark.parametrize("change", ["grown", slow("other keys")])
 def test_each_example_keeps_its_split(run, splits, source, change, noted):
     train, val, test = splits(source)
     if not noted:

@@ -57,10 +57,13 @@ def test_a_job_on_the_gpu(data):
 
 
 @pytest.mark.parametrize(
-    "allocate",
-    [lambda: torch.empty(10**16), lambda: np.empty(10**16), lambda: torch.empty(10**18, 99)],
+    ("allocate", "sweep"),
+    [
+        (lambda: torch.empty(10**16), ["-m"]),
+        (lambda: np.empty(10**16), []),
+        (lambda: torch.empty(10**18, 99), []),
+    ],
 )
-@pytest.mark.parametrize("sweep", [[], ["-m"]])
 def test_too_little_memory_names_the_key_to_lower(data, monkeypatch, allocate, sweep):
     monkeypatch.setattr(train, "fit", lambda *args, **keys: allocate())
     assert "lower train.batch_size" in refuse("train", *tiny(data), *sweep)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from command_line import read, refuse, succeed
+from command_line import read, refuse, slow, succeed
 
 import bcdl
 
@@ -45,7 +45,7 @@ def train(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("scaling", "name"), [((255, 0, 1), "ToTensor"), ((255, *IMAGENET), "ImageNet")]
+    ("scaling", "name"), [slow((255, 0, 1), "ToTensor"), ((255, *IMAGENET), "ImageNet")]
 )
 def test_another_scaling_is_asked_for_and_goes_in_the_file(train, scaling, name):
     x, outputs = train(*scaling)
@@ -70,6 +70,7 @@ def test_weights_that_work_with_no_scaling_are_asked_about(train):
     assert "pixels.mean" in refuse("train", *KEYS, "init=w.pt")
 
 
+@pytest.mark.slow
 def test_a_run_hands_its_scaling_on(train):
     train(255, 0, 1)
     plain = (*KEYS, "model=none", "train.epochs=0")

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from command_line import call, read, refuse, save_data, succeed, tiny
+from command_line import call, read, refuse, save_data, slow, succeed, tiny
 
 from bcdl.errors import BcdlError
 from bcdl.export import c
@@ -68,6 +68,7 @@ def test_a_failed_job_leaves_no_trace(keys):
     assert files("mine", hidden=True) == before
 
 
+@pytest.mark.slow
 def test_a_stopped_job_replaces_nothing_until_it_is_resumed(keys, monkeypatch):
     before = files("mine")
     with monkeypatch.context() as patch:
@@ -87,6 +88,7 @@ def test_a_stopped_job_replaces_nothing_until_it_is_resumed(keys, monkeypatch):
     assert "outdated" in Path("page/results.csv").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_a_sweep_is_replaced_as_a_whole(keys, monkeypatch):
     before = files("sweep")
     with monkeypatch.context() as patch:
@@ -140,7 +142,9 @@ def test_a_swap_may_be_cut_off_at_any_step(tmp_path, monkeypatch):
     assert outcomes == [old] * first + [new] * (last - first)
 
 
-@pytest.mark.parametrize("words", ["train resume=mine", "eval run=mine", "report runs=mine"])
+@pytest.mark.parametrize(
+    "words", ["train resume=mine", slow("eval run=mine"), slow("report runs=mine")]
+)
 def test_the_next_command_completes_a_swap(keys, monkeypatch, words):
     with monkeypatch.context() as patch:
         patch.setattr(replacing, "_move_in", lambda folder, writer: None)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from command_line import read, succeed
+from command_line import read, slow, succeed
 from programs import listed
 
 import bcdl
@@ -14,10 +14,11 @@ from bcdl.capture.state import tensors_of
 from bcdl.runs.commands import build
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+VERSIONS = sorted(FIXTURES.iterdir())
 FILES = sorted(path.relative_to(FIXTURES) for path in FIXTURES.rglob("*.bcdl"))
 
 
-@pytest.fixture(params=sorted(FIXTURES.iterdir()), ids=lambda version: version.name)
+@pytest.fixture(params=[*map(slow, VERSIONS[:-1]), VERSIONS[-1]], ids=lambda version: version.name)
 def version(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return request.param
@@ -58,6 +59,7 @@ def test_a_stored_run_evaluates_the_same(run):
     assert now["nll"] == pytest.approx(then["nll"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_stored_run_resumes(run):
     then = read(run / "compress.json")
     for name in ("train.json", "eval.json", "compress.json", "model.bcdl", "plain.bcdl"):
@@ -69,6 +71,7 @@ def test_a_stored_run_resumes(run):
     assert now["bytes"] == pytest.approx(then["bytes"], rel=0.02)
 
 
+@pytest.mark.slow
 def test_a_stored_run_is_reported(run):
     succeed("report", f"runs={run}", "out=report")
     assert f",{(run / 'model.bcdl').stat().st_size}," in Path("report/results.csv").read_text(
@@ -99,6 +102,7 @@ def test_a_job_stopped_in_tuning_resumes(version):
     assert now["test_error"] == pytest.approx(then["test_error"], abs=1)
 
 
+@pytest.mark.slow
 def test_a_net_is_rebuilt_as_the_release_that_trained_it_built_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     watched, watch = [], build.Usage.of

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from command_line import read, refuse, succeed
+from command_line import read, refuse, slow, succeed
 from safetensors.torch import save_file
 
 import bcdl
@@ -48,7 +48,7 @@ def predicted():
     return [line.split("\t")[1:] for line in lines]
 
 
-@pytest.mark.parametrize("task", ["classification", "binary"])
+@pytest.mark.parametrize("task", [slow("classification"), "binary"])
 def test_classes(columns, task):
     printed = succeed("run", *table("state"), *QUICK, f"task={task}", "out=job")
     assert "\x1b" not in printed
@@ -77,12 +77,14 @@ def test_regression_answers_in_the_targets_units(columns):
     assert errors[0] == pytest.approx(errors[1], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_several_labels(columns):
     succeed("run", *table("[high,wide]"), *QUICK, "out=job")
     found = np.array([["high" in answer, "wide" in answer] for answer in predicted()])
     assert np.mean(found == np.stack([columns["high"], columns["wide"]], 1)) > 0.9
 
 
+@pytest.mark.slow
 def test_class_weights_move_the_recalls():
     recalls = []
     for number, weights in enumerate(("{on:30}", "{on:0.03}")):
@@ -93,6 +95,7 @@ def test_class_weights_move_the_recalls():
 
 
 @pytest.mark.parametrize("weights_only", [False, True])
+@pytest.mark.slow
 def test_trained_weights_are_compressed_without_a_run(weights_only):
     x = torch.randn(300, 8)
     net = torch.nn.Sequential(torch.nn.Linear(8, 3))
@@ -111,6 +114,7 @@ def test_trained_weights_are_compressed_without_a_run(weights_only):
     assert {"calibrated", "tuned"} < {path.stem for path in Path("job").glob("*.bcdl")}
 
 
+@pytest.mark.slow
 def test_a_useless_file_is_not_recommended():
     rng = np.random.default_rng(0)
     np.savez("d.npz", x_train=rng.normal(size=(900, 4)), y_train=np.arange(900) % 3)

@@ -95,6 +95,7 @@ def test_a_loss_on_labels_is_refused_without_them(keys):
     assert "labels" in refuse("compress", *saved("dense")[1], *keys.split())
 
 
+@pytest.mark.slow
 def test_a_sweep_and_its_report():
     succeed("compress", "-m", *saved("dense")[1], "bits=6,8", "out=s")
     sizes = [str(Path(f"s/{number}/model.bcdl").stat().st_size) for number in (0, 1)]

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from command_line import call, read, refuse, save_data, succeed, tiny
+from command_line import call, read, refuse, save_data, slow, succeed, tiny
 
 import bcdl
 from bcdl.cli import sweep
@@ -51,7 +51,7 @@ def accept(message, monkeypatch):
     succeed(*shlex.split(re.search(r"To accept .*: bcdl (.*)", message)[1]))
 
 
-@pytest.mark.parametrize("command", ["run", "compress"])
+@pytest.mark.parametrize("command", ["run", slow("compress")])
 def test_the_earlier_result_stays_until_the_file_is_accepted(keys, monkeypatch, command):
     succeed("run", *keys, GOOD, "out=my job")
     before = files("my job")
@@ -65,6 +65,7 @@ def test_the_earlier_result_stays_until_the_file_is_accepted(keys, monkeypatch, 
     assert not [*Path("my job").rglob("worse.bcdl"), *Path("my job").glob(".next*")]
 
 
+@pytest.mark.slow
 def test_the_training_of_such_a_job_serves_again(keys):
     refuse("run", *keys, BAD)
     [folder] = Path("outputs").iterdir()
@@ -74,6 +75,7 @@ def test_the_training_of_such_a_job_serves_again(keys):
     assert {path.name for path in folder.glob("[mw]*.bcdl")} == {"model.bcdl"}
 
 
+@pytest.mark.slow
 def test_a_sweep_goes_on_and_its_report_marks_the_point(keys, monkeypatch):
     returned = []
 

@@ -46,7 +46,9 @@ def kept_apart(dataset: Dataset, seen: Seen, config: Config) -> Dataset:
     leaks = sum(int((was < n).sum()) for n, was in enumerate(before))
     if not leaks:
         return dataset
-    cause = f"{leaks:,} examples that this data holds out were used to make the model"
+    cause = (
+        f"{leaks:,} examples of this data's validation and test sets were used to make the model"
+    )
     remedy = "Give the data and the data keys that it was made with, or train again on this data."
     require(not config.data.get("group"), f"{cause}, so their groups are not new to it. {remedy}")
     parts = {}
