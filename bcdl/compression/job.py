@@ -45,6 +45,7 @@ class Job:
     parameters: int
     posteriors: Posteriors
     budget: Budget
+    steady: bool  # the model gives the same outputs at each call
     teacher: nn.Module | None
     seed: int
     checkpoint: Path | None  # of fine-tuning
@@ -77,6 +78,7 @@ class Job:
         device, frozen = next(tensors_in(example)).device, freeze(model, prune=False)
         original = in_float32(frozen, device)
         first = _first_output(original, example)
+        steady = _is_near(first, _first_output(original, example))
         data = data and data.for_outputs(first[0].numel() if first.dim() and len(first) else 1)
         if teacher is not None:
             teacher = in_float32(freeze(teacher, prune=False), device)
@@ -110,7 +112,9 @@ class Job:
             "This method gives no pruning scores, so threshold has no effect. Leave it out.",
         )
         dense.require_alive("Training", "Train on more data, or with less weight on the KL")
-        return cls(settings, data, dense, parameters, posteriors, budget, teacher, seed, checkpoint)
+        return cls(
+            settings, data, dense, parameters, posteriors, budget, steady, teacher, seed, checkpoint
+        )
 
     @property
     def evaluator(self) -> Evaluator | None:
@@ -161,6 +165,10 @@ def _first_output(model: nn.Module, example: Inputs) -> torch.Tensor:
             f"The model cannot run on examples of shape {shapes}: {error}"
             + keywords * isinstance(example, dict)
         ) from error
+
+
+def _is_near(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.shape == b.shape and torch.allclose(a, b, rtol=1e-3, atol=1e-5, equal_nan=True)
 
 
 def _graph(

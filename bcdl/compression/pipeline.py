@@ -120,6 +120,11 @@ def _failure(job: Job, file: CompressedModel) -> str | None:
     check, examples = file.check, job.budget.limits.examples
     assert check
     if check.verdict == "worse":
+        if not job.steady:
+            return (
+                f"{check} The model gives other outputs at each call, even in evaluation mode. "
+                "Turn its sampling or its state off while it is compressed."
+            )
         given = job.settings.constraints
         remedy = f"Loosen {given}" if given else "Give more data, or try bits=8"
         return f"{check} {remedy}{', or tune for more epochs' * job.tunes}."

@@ -200,6 +200,12 @@ def test_outputs_whose_size_follows_the_weights_are_named(keep):
         restored(model, x, bits=3)
 
 
+def test_a_model_that_samples_is_named_as_the_cause():
+    model = Net(lambda m, x: F.dropout(m.net(x), training=True), net=mlp(6, 3))
+    with pytest.raises(bcdl.WorseError, match="other outputs at each call"):
+        restored(model, torch.randn(64, 6), bits=8)
+
+
 @pytest.mark.parametrize("words", [2000, 40], ids=["a small table", "a large one"])
 def test_positions_past_the_longest_text_are_kept(words):
     def embed(m, ids):

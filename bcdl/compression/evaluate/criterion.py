@@ -107,7 +107,7 @@ def _sample(model: torch.nn.Module, train: Source, task: Task) -> Iterator[list[
     shows which axes keep their length."""
     batches = train.in_order(min(_SAMPLE_BATCH, train.batch_size))
     chosen = batches[:: -(-len(batches) // _SAMPLE_BATCHES)]
-    by_shape = {str([x.shape for x in tensors_in(train.batch(p[:1])[0])]): p for p in batches[:999]}
+    by_shape = {str([x.shape for x in tensors_in(train.batch(p[:1])[0])]): p for p in batches}
     chosen += [positions[:1] for positions in list(by_shape.values())[:_SAMPLE_BATCHES]]
     reference = Reference(model, train)
     for positions in chosen:

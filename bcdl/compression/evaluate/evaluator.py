@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bcdl.capture.calls import as_array, unpadded
+from bcdl.capture.calls import Inputs, as_array, tensors_in, unpadded
 from bcdl.compression.data import Data
 from bcdl.compression.evaluate.criterion import Criterion, Scoring, check_targets
 from bcdl.compression.evaluate.reference import Reference
@@ -30,6 +30,20 @@ class Evaluation(NamedTuple):
     comparison: Comparison
     loss: float  # in nats, where it is known
     metric: float  # the user's own, if there is one
+
+
+class _Batch(NamedTuple):
+    inputs: Inputs
+    targets: Tensor | None
+    theirs: list[Tensor]  # the model's outputs
+    ours: list[Tensor]
+    by_token: bool
+
+    def unpadded(self) -> "_Batch":
+        theirs, ours = (unpadded(x, self.inputs, self.by_token) for x in (self.theirs, self.ours))
+        y = self.targets
+        y = None if y is None else unpadded([y], self.inputs, self.by_token)[0]
+        return self._replace(targets=y, theirs=theirs, ours=ours)
 
 
 class Evaluator:
@@ -105,11 +119,10 @@ class Evaluator:
 
     def _is_at_chance(self) -> bool:
         first = self.criterion.outputs[0]
-        rows = (
-            (as_array(first.rows(outputs[0])), first.target_rows(y, outputs[0]).cpu().numpy())
-            for outputs, _, y in self._batches(self.val, None)
-        )
-        return score(self.task, rows).at_chance
+        real = (batch.unpadded() for batch in self._batches(self.val, None))
+        pairs = ((b.theirs[0], b.targets) for b in real if b.targets is not None)
+        rows = ((first.rows(x), first.target_rows(y, x)) for x, y in pairs)
+        return score(self.task, ((as_array(x), y.cpu().numpy()) for x, y in rows)).at_chance
 
     def _evaluation(self, network: Network) -> Evaluation:
         if network not in self._known:
@@ -119,51 +132,45 @@ class Evaluator:
     @torch.no_grad()
     def _evaluate(self, network: Network | None) -> Evaluation:
         """Without a network, the model's own."""
-        criterion, tally = self.criterion, Tally(self.criterion.outputs)
-        losses: list[Tensor] = []
-        pairs: list[tuple[Tensor, Tensor]] = []
-
-        def observe(theirs: Tensor, ours: Tensor, targets: Tensor | None) -> None:
-            if self.scoring.knows_loss and targets is not None:
-                losses.append(len(targets) * criterion.fit(ours, targets))
-            if callable(self.scoring.metric):
-                answers = criterion.losses[0].answers(theirs) if targets is None else targets
-                pairs.append((ours, answers))
-
-        def tallied(reference: Reference, observe: Any = None) -> Comparison:
-            with progress(None, "Evaluating", len(reference.examples.in_order()), "batch") as bar:
-                for theirs, ours, y in self._batches(reference, network, observe):
-                    targets = y.cpu().numpy() if criterion.labelled and y is not None else None
-                    tally.add(list(map(as_array, theirs)), list(map(as_array, ours)), targets)
-                    bar.update()
-            return tally.comparison()
-
-        comparison = tallied(self.val, observe)
+        tally, metric, losses, pairs = Tally(self.criterion.outputs), self.scoring.metric, [], []
+        with progress(None, "Evaluating", len(self.data.val), "example") as bar:
+            for batch in self._batches(self.val, network):
+                self._add(tally, batch)
+                ours, targets = batch.ours[0], batch.targets
+                if self.scoring.knows_loss and targets is not None:
+                    losses.append(len(targets) * self.criterion.fit(ours, targets))
+                if callable(metric):
+                    pairs.append((ours, self._answers(batch)))
+                bar.update(len(next(tensors_in(batch.inputs))))
+        comparison = tally.comparison()
         if self.extra:  # which can show that something is lost, but never that it is kept
-            pooled = tallied(self.extra)
+            for batch in self._batches(self.extra, network):
+                self._add(tally, batch)
+            pooled = tally.comparison()
             divergence = max(comparison.divergence, pooled.divergence)
             comparison = replace(comparison, parts=pooled.parts, divergence=divergence)
         loss = float(torch.stack(losses).sum()) / len(self.data.val) if losses else 0.0
-        return Evaluation(comparison, loss, _own_metric(self.scoring.metric, pairs) if pairs else 0)
+        return Evaluation(comparison, loss, _own_metric(metric, pairs) if pairs else 0.0)
 
-    def _batches(
-        self, reference: Reference, network: Network | None, observe: Any = None
-    ) -> Iterator[tuple[list[Tensor], list[Tensor], Any]]:
-        """The model's outputs, the network's and the targets, without padding. `observe` sees the
-        first output whole."""
+    def _batches(self, reference: Reference, network: Network | None) -> Iterator[_Batch]:
         examples = network.view(reference.examples) if network else reference.examples
         runner = network.runner(examples.device) if network else None
         for positions in examples.in_order():
             (inputs, targets), theirs = examples.batch(positions), reference(positions)
             ours = runner(inputs) if runner else theirs
-            if observe and ours[0].shape == theirs[0].shape:
-                observe(theirs[0], ours[0], targets)
-            if targets is None and self.criterion.labelled:
-                targets = self.criterion.losses[0].answers(theirs[0])
-            by_token = self.task.last_axis
-            if self.criterion.labelled:
-                (targets,) = unpadded([targets], inputs, by_token)
-            yield unpadded(theirs, inputs, by_token), unpadded(ours, inputs, by_token), targets
+            yield _Batch(inputs, targets, theirs, ours, self.task.last_axis)
+
+    def _add(self, tally: Tally, batch: _Batch) -> None:
+        targets = self._answers(batch) if self.criterion.labelled else None
+        _, targets, theirs, ours, _ = batch._replace(targets=targets).unpadded()
+        arrays = [as_array(x) for x in theirs], [as_array(x) for x in ours]
+        tally.add(*arrays, None if targets is None else targets.cpu().numpy())
+
+    def _answers(self, batch: _Batch) -> Tensor:
+        """The targets, or else the model's own."""
+        if batch.targets is not None:
+            return batch.targets
+        return self.criterion.losses[0].answers(batch.theirs[0])
 
 
 def _own_metric(metric: Any, pairs: list[tuple[Tensor, Tensor]]) -> float:
