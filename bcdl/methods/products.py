@@ -1,7 +1,7 @@
 """The linear map of a wrapped layer, for any weight, and picking out the units that it joins."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
@@ -20,7 +20,7 @@ class Product:
     dilation: tuple[int, ...] = ()
     groups: int = 1
     padding_mode: str = "zeros"
-    margins: tuple[int, ...] = ()
+    margins: tuple[int, ...] = field(default_factory=tuple)  # the padding, as `F.pad` takes it
 
     @classmethod
     def of(cls, layer: Plain) -> "Product":

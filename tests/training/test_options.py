@@ -73,6 +73,7 @@ def test_early_stopping_waits_for_magnitude_pruning():
     assert model.mask.sum() == 6
 
 
+@pytest.mark.slow
 def test_a_job_says_what_patience_did_and_seeds_of_unlike_length_have_curves(tmp_path):
     keys = [*tiny(save_data(tmp_path / "data.npz")), "train.patience=1", "train.epochs=12"]
     assert "has no effect" in succeed("train", *keys, "model=sparse_vd", f"out={tmp_path / 'vd'}")
