@@ -33,6 +33,10 @@ def gpu(tmp_path, monkeypatch):
     assert gpu.steps
 
 
+def slow_except(names, *quick):
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
+
+
 def small_net():
     layers = nn.Conv2d(1, 3, 3), nn.BatchNorm2d(3), nn.ReLU(), nn.Flatten(), nn.Linear(108, 3)
     return nn.Sequential(*layers).to(DEVICE)
@@ -57,7 +61,7 @@ def test_the_stand_in_refuses_what_a_gpu_refuses(gpu):
     assert (there.sum().item(), there.cpu().numpy().sum(), gpu.waits - before) == (2, 2, 2)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", slow_except(METHODS, "bayes_compression", "dropblock"))
 def test_a_method_trains_without_waiting_at_each_step_and_is_compressed(gpu, method):
     def waits(steps):
         data, before = examples(4 * steps), gpu.waits
@@ -94,17 +98,17 @@ def test_calibration_of_a_graph_and_of_tokens(gpu):
     assert small.check.verdict == "close"
 
 
-@pytest.mark.parametrize(
-    "keys",
-    [
-        "augment=affine samples=2 max_bytes=500 +model@teacher.model=none tune.distill=0.5",
-        "data=csv data.path=table.csv data.target=y net=mlp net.hidden=[4] optimizer=sgd",
-        "data=audio_folder data.path=tones data.seconds=0.125 net.widths=[4] augment=audio",
-        "tune.normalise=true tune.epochs=2",
-    ],
-    ids=["images", "regression", "sound", "norms"],
-)
-def test_a_job(gpu, keys):
+JOBS = {
+    "images": "augment=affine samples=2 max_bytes=500 +model@teacher.model=none tune.distill=0.5",
+    "regression": "data=csv data.path=table.csv data.target=y net=mlp net.hidden=[4] optimizer=sgd",
+    "sound": "data=audio_folder data.path=tones data.seconds=0.125 net.widths=[4] augment=audio",
+    "norms": "tune.normalise=true tune.epochs=2",
+}
+
+
+@pytest.mark.parametrize("job", slow_except(JOBS, "images"))
+def test_a_job(gpu, job):
+    keys = JOBS[job]
     save_tones(Path("tones"))
     Path("table.csv").write_text("x,y\n" + "".join(f"{n % 7},{n % 7 / 3}\n" for n in range(40)))
     images = [] if "data=" in keys else tiny(save_data("data.npz"))

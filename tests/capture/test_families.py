@@ -114,6 +114,7 @@ def tiny_vit():
     return models.VisionTransformer(224, 56, 1, 2, hidden_dim=8, mlp_dim=8, num_classes=3)
 
 
+@pytest.mark.slow
 def test_the_zoo_script(monkeypatch, capsys):
     nets = {"inception": tiny_inception, "vit": tiny_vit}
     monkeypatch.setattr(models, "get_model", lambda name: nets[name]())

@@ -194,7 +194,16 @@ def test_a_step_can_be_captured_once_and_replayed(method):
     assert not [op for op, _ in first.calls + between.calls if op.startswith(waiting)]
 
 
+@pytest.mark.slow
 def test_a_training_step_compiles_as_one_graph(method):
+    assert_compiles(method)
+
+
+def test_so_does_that_of_the_default_method():
+    assert_compiles("bayes_compression")
+
+
+def assert_compiles(method):
     torch.compiler.reset()
     net = nn.Sequential(nn.Conv2d(2, 3, 8), nn.Flatten(), nn.Linear(9, 3))
     model, x = convert(net, method), batch()
