@@ -90,7 +90,7 @@ def test_any_tune_key_asks_for_fine_tuning():
     assert Path("job/tuned.bcdl").exists()
 
 
-@pytest.mark.parametrize("keys", ["tune.distill=0.5", "task=regression tune.distill=0"])
+@pytest.mark.parametrize("keys", ["tune.distill=0.5", "+net@teacher.net=mlp data.outputs=3"])
 def test_a_loss_on_labels_is_refused_without_them(keys):
     assert "labels" in refuse("compress", *saved("dense")[1], *keys.split())
 
@@ -101,6 +101,7 @@ def test_a_sweep_and_its_report():
     sizes = [str(Path(f"s/{number}/model.bcdl").stat().st_size) for number in (0, 1)]
     found = [(row["status"], row["bytes"], row["file_test_error"]) for row in report("s")]
     assert found == [("finished", size, "") for size in sizes]
+    assert f"{sizes[1]} B, close" in Path("page/report.html").read_text("utf-8")
     coarse, fine = (read(Path(f"s/{number}/job.json"))["objective"] for number in (0, 1))
     assert coarse >= fine
     assert succeed("compress", "resume=s").count("already finished") == 2
@@ -128,3 +129,8 @@ def test_a_weights_only_file_says_how_its_model_takes_pixels():
     as_told = torch.tensor(x / divisor - shift).float().movedim(-1, 1)
     assert_alike(answers(loaded, as_told), answers(net, usual(x)))
     assert "holds no scaling" not in succeed("compress", *keys, "pixels.mean=0.5", "pixels.std=0.5")
+
+
+def test_a_stated_task_is_checked_by_its_classes():
+    printed = succeed("compress", *saved("dense")[1], "task=classification", "bits=8")
+    assert "of the answers change" in printed

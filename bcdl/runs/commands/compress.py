@@ -26,7 +26,8 @@ from bcdl.training.norms import with_quiet_norms
 
 
 def main(job: Job) -> float | None:
-    dataset = job_dataset(job, needs_labels=False)
+    trains_teacher = job.config.teacher.net or job.config.teacher.model
+    dataset = job_dataset(job, needs_labels=bool(job.config.run or trains_teacher))
     if job.config.run:
         model = trained_model(trained_run(job.config.run, "run"), dataset)
     else:
