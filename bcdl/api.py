@@ -128,7 +128,7 @@ def compress(
         tunes or not augments, "augment acts in fine-tuning. Give data, or calibration with tune."
     )
 
-    with isolated():
+    with isolated():  # a loader that shuffles draws random numbers too
         plain = unwrap(model)
         example = _example(example_input, plain, weights_only)
         read = partial(spooled, example=example, model=plain, any_shape=weights_only)
@@ -143,8 +143,8 @@ def compress(
         if given and augments:
             change = _augmentation(augment, example, given.train)
             given = replace(given, train=replace(given.train, augment=change))  # type: ignore[type-var]
-        job = Job.of(model, example, settings, given, scoring, teacher=teacher, seed=seed)
-        result = pipeline.run(job, partial(print, file=sys.stderr))
+    job = Job.of(model, example, settings, given, scoring, teacher=teacher, seed=seed)
+    result = pipeline.run(job, partial(print, file=sys.stderr))
     for note in job.notes:
         warnings.warn(note, stacklevel=2)
     return result.accepted()

@@ -109,7 +109,7 @@ def fold_statistics(model: nn.Module) -> None:
 
 
 def write(benchmark: Benchmark, file: Path, record: Record) -> None:
-    options = {"weights_only": benchmark.weights_only} | record["options"]
+    options = {"weights_only": benchmark.weights_only, "allow_worse": True} | record["options"]
     if record["arm"] == "bcdl":
         options["calibration"] = benchmark.calibration
     if "epochs" in options:

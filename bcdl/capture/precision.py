@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from bcdl.methods.copying import copy_of
+from bcdl.torch_internals import Intercept
 
 _CASTS = {Tensor.half: torch.half, Tensor.bfloat16: torch.bfloat16, Tensor.double: torch.double}
 
@@ -22,28 +22,20 @@ def in_float32(model: nn.Module, device: torch.device) -> nn.Module:
 
 def widen(model: nn.Module, dtypes: set[torch.dtype]) -> nn.Module:
     """In place. Where its forward casts to one of the `dtypes` that it had, float32 stands in."""
-    if dtypes := dtypes - {torch.float32}:
-        forward = model.forward
+    dtypes, forward = dtypes - {torch.float32}, model.forward
 
-        @wraps(forward)
-        def widened(*args: Any, **kwargs: Any) -> Any:
-            with _AsFloat32(dtypes):
-                return forward(*args, **kwargs)
+    def wide(x: Any) -> Any:
+        return torch.float32 if isinstance(x, torch.dtype) and x in dtypes else x
 
+    def call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        function = Tensor.float if _CASTS.get(function) in dtypes else function
+        return function(*map(wide, args), **{key: wide(x) for key, x in kwargs.items()})
+
+    @wraps(forward)
+    def widened(*args: Any, **kwargs: Any) -> Any:
+        with Intercept(call):
+            return forward(*args, **kwargs)
+
+    if dtypes:
         model.forward = widened
     return model.float()
-
-
-class _AsFloat32(TorchFunctionMode):
-    def __init__(self, dtypes: set[torch.dtype]) -> None:
-        super().__init__()
-        self.dtypes = dtypes
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        def wide(x: Any) -> Any:
-            return torch.float32 if isinstance(x, torch.dtype) and x in self.dtypes else x
-
-        function = Tensor.float if _CASTS.get(function) in self.dtypes else function
-        return function(*map(wide, args), **{key: wide(x) for key, x in (kwargs or {}).items()})

@@ -37,6 +37,20 @@ from bcdl.methods.convert import freeze
 _USUAL_SAMPLE = 10_000  # examples that the usual range of inputs is measured on
 
 
+@contextmanager
+def isolated() -> Iterator[None]:
+    """A job seeds torch, needs gradients, and must see each op of a compiled model. The caller's
+    own run goes on afterwards as it was."""
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(gpus))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        if "torch._dynamo" in sys.modules:  # or else nothing is compiled, and it is slow to import
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
 @dataclass(eq=False)
 class Job:
     settings: Settings
@@ -55,6 +69,7 @@ class Job:
     step: float | None = None
 
     @classmethod
+    @isolated()
     def of(
         cls,
         model: nn.Module,
@@ -133,20 +148,6 @@ class Job:
     @property
     def tunes(self) -> bool:
         return bool(self.data and self.data.tunes and self.settings.tune.epochs)
-
-
-@contextmanager
-def isolated() -> Iterator[None]:
-    """A job seeds torch, needs gradients, and must see each op of a compiled model. The caller's
-    own run goes on afterwards as it was."""
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng(gpus))
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        if "torch._dynamo" in sys.modules:  # or else nothing is compiled, and it is slow to import
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        yield
 
 
 @torch.no_grad()

@@ -13,7 +13,7 @@ from bcdl.compression.budget import Encoded
 from bcdl.compression.calibrate.calibration import calibrate
 from bcdl.compression.finetune.polish import polish
 from bcdl.compression.finetune.retrain import retrain
-from bcdl.compression.job import Job
+from bcdl.compression.job import Job, isolated
 from bcdl.compression.network.base import Network
 from bcdl.compression.prune.channels import narrow
 from bcdl.compression.prune.threshold import prune
@@ -76,6 +76,7 @@ class Result:
         return self.file
 
 
+@isolated()
 def run(job: Job, say: Callable[[str], None] = print) -> Result:
     """Tells the stages through `say`, and runs them."""
     stages = plan(job)

@@ -31,7 +31,7 @@ def search(
     """
     safe, bold, best = 0, len(settings), None
     guess = None if start is None else int(np.searchsorted(settings, start))
-    expected = min(tries, (bold - 1).bit_length())
+    expected = (bold - 1).bit_length() if start is None else None  # a leap may land at once
     with progress(None, "Searching", expected, "try") as bar:
         while bold - safe > 1:
             at = (safe + bold) // 2
@@ -40,7 +40,7 @@ def search(
             found = make(settings[at])
             share, tries = used(found), tries - 1
             safe, bold, best = (at, bold, found) if share <= 1 else (safe, at, best)
-            bar.update(bar.n < expected)
+            bar.update()
             if safe and (tries <= 0 or near < share <= 1):
                 break
             leap = min(max((1 + near) / 2 / max(share, 1e-9), 1 / _MOST_LEAP), _MOST_LEAP)

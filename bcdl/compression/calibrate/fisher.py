@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from bcdl.capture.calls import Inputs
 from bcdl.compression.calibrate.probes import Probes
@@ -24,6 +23,7 @@ from bcdl.compression.quantize.curvature import TINY, Curvature, Sketch, typical
 from bcdl.compression.quantize.layer import MAX_COLUMNS
 from bcdl.errors import BcdlError
 from bcdl.progress import progress
+from bcdl.torch_internals import Intercept
 
 _LEAST_PROBES, _LEAST_PROBED_ROWS, _MOST_REPEATS = 4, 256, 16
 _SKETCHED_POSITIONS = 1024  # of each batch
@@ -165,22 +165,15 @@ class _Tally:
         return smoothed.where(seen, share * rare.mean())
 
 
-class _Taps(TorchFunctionMode):
+def _tapped(
+    recognise: Recogniser, tallies: dict[Key, _Tally], batch: int, anchors: list[Tensor]
+) -> Intercept:
     """Sends the gradient at each recognised use to its tally, instead of on to the weight. What
     still reaches the weight then comes from uses that were not recognised."""
 
-    def __init__(self, recognise: Recogniser, tallies: dict[Key, _Tally], batch: int) -> None:
-        super().__init__()
-        self.recognise, self.tallies, self.batch = recognise, tallies, batch
-        self.anchors: list[Tensor] = []
-
-    def __torch_function__(
-        self, function: Function, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        use = self.recognise(function, args, kwargs)
-        if use:
-            self.tallies[use.key].called = True
+    def call(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+        if use := recognise(function, args, kwargs):
+            tallies[use.key].called = True
         if use is None or not torch.is_grad_enabled():
             return function(*args, **kwargs)
         weight = use.arguments["weight"]
@@ -189,10 +182,12 @@ class _Taps(TorchFunctionMode):
             **{name: x.detach() if x is weight else x for name, x in kwargs.items()},
         )
         # A hook on the output itself would be lost if the model changed that in place.
-        self.anchors.append(output.new_zeros(()).requires_grad_())
-        tap = self.anchors[-1].expand_as(output)
-        tap.register_hook(partial(self.tallies[use.key].add, self.batch, use))
+        anchors.append(output.new_zeros(()).requires_grad_())
+        tap = anchors[-1].expand_as(output)
+        tap.register_hook(partial(tallies[use.key].add, batch, use))
         return output + tap
+
+    return Intercept(call)
 
 
 def measure(
@@ -212,8 +207,9 @@ def measure(
     def probe(batch: int) -> int:
         for tally in tallies.values():
             tally.calls = 0
+        anchors: list[Tensor] = []
         with torch.enable_grad():
-            with _Taps(recognise, tallies, batch) as taps:
+            with _tapped(recognise, tallies, batch, anchors):
                 outputs = runner(batches[batch])
             rows = probes.rows(outputs, batches[batch])
             count, drawn = len(rows[0]), probes.draw(rows, generator)
@@ -221,7 +217,7 @@ def measure(
         if not drawn.requires_grad:
             return count
         try:
-            found = torch.autograd.grad(drawn, [*leaves, *taps.anchors], allow_unused=True)
+            found = torch.autograd.grad(drawn, [*leaves, *anchors], allow_unused=True)
         except RuntimeError as error:
             raise BcdlError(
                 f"Calibration needs the model's gradients, and torch says: {error} Mend that in "
