@@ -1,7 +1,7 @@
 """A weights-only file's content: the tensors of a state dict, and no graph."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import NamedTuple
 
@@ -48,6 +48,7 @@ class State:
     layers: dict[str, Rounded]  # by the weight's first name
     exact: dict[Entry, bytes]  # every other tensor, as it lies in memory
     task: Task | None = None
+    attachments: Mapping[str, bytes] = field(default_factory=dict)  # by plain file names
 
     @property
     def entries(self) -> list[Entry]:

@@ -7,12 +7,13 @@ from math import prod
 
 import numpy as np
 
+from bcdl.codec import attachments
 from bcdl.codec.coder import Coder
 from bcdl.codec.description import code_task
 from bcdl.codec.numbers import blank
 from bcdl.codec.state import DTYPES, FLOATS, Entry, Rounded, State
 from bcdl.codec.text import Names
-from bcdl.errors import BcdlError, require
+from bcdl.errors import require
 from bcdl.graph import limits
 from bcdl.graph.limits import within
 
@@ -32,12 +33,13 @@ def code(coder: Coder, state: State) -> State:
     count = within("tensors", coder.natural("tensors", len(state.exact)), MAX_TENSORS)
     exact = [_entry(coder, name, entry) for entry in state.exact or [_NO_ENTRY] * count]
     check(layers, exact)
+    attached = attachments.code(coder, name, state.attachments) if coder.version >= 3 else {}
     if coder.writes:
         if exact:
             coder.block(_deflated(state.exact))
         return state
     contents = _inflated(coder.block(), exact) if exact else {}
-    return State({layer.weight.names[0]: layer for layer in layers}, contents, task)
+    return State({layer.weight.names[0]: layer for layer in layers}, contents, task, attached)
 
 
 def check(layers: Collection[Rounded], exact: Collection[Entry]) -> None:
@@ -88,13 +90,8 @@ def _deflated(exact: dict[Entry, bytes]) -> bytes:
 
 
 def _inflated(block: memoryview | bytes, entries: list[Entry]) -> dict[Entry, bytes]:
-    total, inflater = sum(entry.nbytes for entry in entries), zlib.decompressobj()
-    try:
-        rest = np.frombuffer(inflater.decompress(block, total + 1), np.uint8)
-    except zlib.error as error:
-        raise BcdlError("the exact tensors cannot be unpacked") from error
-    whole = len(rest) == total and inflater.eof and not inflater.unused_data
-    require(whole, "the exact tensors have another length than their shapes")
+    total = sum(entry.nbytes for entry in entries)
+    rest = np.frombuffer(attachments.inflated(block, total, "the block of exact tensors"), np.uint8)
     exact = dict.fromkeys(entries, b"")
     for size, alike in _by_size(entries).items():
         ends = np.cumsum([entry.nbytes for entry in alike])
