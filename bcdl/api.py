@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from bcdl.capture.calls import Inputs, map_tensors, tensors_in
+from bcdl.capture.output import Choice
 from bcdl.compression import pipeline
 from bcdl.compression.data import Data
 from bcdl.compression.evaluate.criterion import Loss, Metric, Scoring
@@ -25,6 +26,7 @@ from bcdl.errors import BcdlError, require, suggest
 from bcdl.graph.program import Signature
 from bcdl.methods.convert import unwrap
 from bcdl.model import CompressedModel
+from bcdl.nets.hub import require_transformers
 from bcdl.tasks import Kind
 from bcdl.tasks.check import CALIBRATION, GIVEN, VALIDATION
 
@@ -41,6 +43,8 @@ def compress(
     calibration: Any = None,
     weights_only: bool = False,
     task: Kind | None = None,
+    output: Choice | None = None,
+    processor: Any = None,
     metric: Metric | None = None,
     loss: Loss | None = None,
     class_weights: str | Sequence[float] | Mapping[int, float] | None = None,
@@ -72,7 +76,12 @@ def compress(
         calibration: Inputs without labels, in place of `data`: one tensor, or batches shaped like
             the example. Nothing is trained, unless `tune` is given.
         weights_only: Store the state dict and no graph, for `load_into`, whatever its ops.
-        task: classification, binary, multilabel or regression; inferred where that is unambiguous.
+        task: classification, binary, multilabel, regression or embedding; inferred where that is
+            unambiguous.
+        output: Which output is kept and checked: a key, an index, or a function of the model's
+            outputs, such as a pooling. Its further parameters get the inputs of their names.
+        processor: The tokenizer or processor of a model of transformers. The file then holds
+            weights only, and carries this and the model's config, as one from `net=hub` does.
         metric: What choices and `max_error_increase` go by: "error", "balanced_error", or
             (outputs, targets) -> a number, lower being better.
         loss: (outputs, targets) -> the mean loss that the model was trained with. With it, or with
@@ -94,6 +103,8 @@ def compress(
         seed: Seeds calibration and fine-tuning.
     """
     require(isinstance(model, nn.Module), f"Pass a torch module, not a {type(model).__name__}.")
+    attachments = _attachments(unwrap(model), processor)
+    weights_only = weights_only or bool(attachments)
     settings = Settings(
         max_bytes=max_bytes,
         max_error_increase=max_error_increase,
@@ -143,11 +154,30 @@ def compress(
         if given and augments:
             change = _augmentation(augment, example, given.train)
             given = replace(given, train=replace(given.train, augment=change))  # type: ignore[type-var]
-    job = Job.of(model, example, settings, given, scoring, teacher=teacher, seed=seed)
+    job = Job.of(
+        model,
+        example,
+        settings,
+        given,
+        scoring,
+        teacher=teacher,
+        seed=seed,
+        output=output,
+        attachments=attachments,
+    )
     result = pipeline.run(job, partial(print, file=sys.stderr))
     for note in job.notes:
         warnings.warn(note, stacklevel=2)
     return result.accepted()
+
+
+def _attachments(model: nn.Module, processor: Any) -> dict[str, bytes]:
+    if processor is None:
+        return {}
+    require_transformers("processor")
+    from bcdl.nets.hub.stored import attachments_of
+
+    return attachments_of(model, processor)
 
 
 def _data(train: Source | None, val: Source | None, tunes: bool) -> Data | None:

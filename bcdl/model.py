@@ -74,6 +74,11 @@ class CompressedModel:
         return self.stored
 
     @property
+    def attachments(self) -> Mapping[str, bytes]:
+        """The files that travel in it, such as `config.json` and `tokenizer.json`, by name."""
+        return self.stored.attachments if isinstance(self.stored, State) else {}
+
+    @property
     def task(self) -> Task | None:
         """None if the model came with no data, and nobody said."""
         return self.stored.task
@@ -148,10 +153,18 @@ class CompressedModel:
         write_atomically(Path(path), self.content)
 
     def to_torch(self) -> "nn.Module":
-        """A module that takes what `predict` takes, as float tensors."""
+        """A module that takes what `predict` takes, as float tensors. A file that was made with
+        `net=hub` or `processor` gives the model in its own class of transformers."""
         from bcdl.capture.module import ProgramModule
+        from bcdl.export.transformers import model_of
 
-        return ProgramModule(self.program).eval()
+        return model_of(self.state) if self.weights_only else ProgramModule(self.program).eval()
+
+    def to_processor(self) -> Any:
+        """The tokenizer or processor of a file that was made with `net=hub` or `processor`."""
+        from bcdl.export.transformers import processor_of
+
+        return processor_of(self.state)
 
     def to_integer(
         self, examples: ArrayLike | None = None, *, allow_worse: bool = False

@@ -98,6 +98,9 @@ def request_from(line: Line, composed: DictConfig, hydra: Any) -> tuple[Config, 
         raise BcdlError(_explain(error)) from error
     for key in PATHS:
         _anchor(values, key, line)
+    name = values["net"].get("name") if hydra.runtime.choices.get("net") == "hub" else None
+    if name and line.path(str(name)).is_dir():
+        _anchor(values, "net.name", line)
     overrides = typed_overrides(hydra)
     typed = [key_of(override) for override in overrides]
     for group in OPTIONAL_GROUPS:  # augment=none also drops the options that an experiment gave

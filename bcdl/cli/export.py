@@ -1,4 +1,4 @@
-"""`bcdl export`: a `.bcdl` file as ONNX, C, a torch program or safetensors."""
+"""`bcdl export`: a `.bcdl` file as ONNX, C, a torch program, safetensors or a model's folder."""
 
 import shutil
 from collections.abc import Callable
@@ -23,6 +23,7 @@ _FORMATS = {
     "c": ("bcdl.export.c", ["{}.c", "{}.h"]),
     "torch": ("bcdl.export.pt2", ["{}.pt2"]),
     "safetensors": ("bcdl.export.safetensors", ["{}.safetensors"]),
+    "transformers": ("bcdl.export.transformers", []),
 }
 _ONLY_FOR_C = {"prefix": "names C symbols", "name": "names C files", "integer": "is a kind of C"}
 
@@ -38,6 +39,8 @@ def main(config: Config) -> None:
     )
     names = [name.format(config.name) for name in _FORMATS[config.format][1]]
     names = list(file_names(config.name)) if config.integer else names
+    if config.format == "transformers":
+        names = import_module(_FORMATS[config.format][0]).file_names(model.state)
     with (
         output_folder(config.out, "export") as folder,
         drafted(folder, f"{config.format}_export") as draft,
@@ -86,6 +89,6 @@ def _writer(model: CompressedModel, config: Config) -> tuple[Callable[..., Footp
         firmware, errors = measured(model, config)
         return firmware.write, errors
     write = import_module(_FORMATS[config.format][0]).write
-    if config.format == "safetensors":
+    if config.format in ("safetensors", "transformers"):
         return partial(write, model.state), {}
     return partial(write, model.program, allow_worse=config.allow_worse), {}

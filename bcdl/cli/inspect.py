@@ -44,7 +44,7 @@ def main(config: Config) -> None:
 def _task(task: Task | None) -> str:
     if task is None:
         return "not stated"
-    gives = "values" if task.kind == "regression" else "logits"
+    gives = "values" if task.has_quantities else "logits"
     names = f", of {listed(task.names)}" if task.names else ""
     return f"{task.kind}, as {'probabilities' if task.probabilities else gives}{names}"
 

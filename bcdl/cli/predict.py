@@ -50,7 +50,7 @@ def _task_of(program: Program) -> Task:
 
 def _answers(task: Task, outputs: Array) -> Iterator[Sequence[str]]:
     """A class and its probability; each label that applies, with its own; or the values."""
-    if task.kind == "regression":
+    if task.has_quantities:
         return ([*map(_value, output)] for output in outputs.reshape(len(outputs), -1))
     names, chances = task.named(task.width(outputs.shape[1:])), np.exp(task.log_chances(outputs))
     if task.has_classes:

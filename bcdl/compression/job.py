@@ -1,7 +1,7 @@
 """What the stages work from: the captured model, its data, and what may be spent."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,6 +11,7 @@ from torch import nn
 
 from bcdl.capture.calls import Inputs, as_array, outputs_for, tensors_in
 from bcdl.capture.lower import lower
+from bcdl.capture.output import Choice, keep_output
 from bcdl.capture.precision import in_float32
 from bcdl.capture.state import require_few_enough_weights
 from bcdl.compression.budget import Budget
@@ -82,6 +83,8 @@ class Job:
         signature: Signature | None = None,
         seed: int = 0,
         checkpoint: Path | None = None,
+        output: Choice | None = None,
+        attachments: Mapping[str, bytes] | None = None,
     ) -> "Job":
         """Finds every mistake that can be found before the work. `example` is a batch on the
         device to work on, and `signature` says how its owner stores it."""
@@ -90,13 +93,14 @@ class Job:
             data or settings.max_error_increase is None,
             "max_error_increase is measured on validation data. Pass data or calibration too.",
         )
-        device, frozen = next(tensors_in(example)).device, freeze(model, prune=False)
+        device = next(tensors_in(example)).device
+        frozen = keep_output(freeze(model, prune=False), output)
         original = in_float32(frozen, device)
         first = _first_output(original, example)
         steady = _is_near(first, _first_output(original, example))
         data = data and data.for_outputs(first[0].numel() if first.dim() and len(first) else 1)
         if teacher is not None:
-            teacher = in_float32(freeze(teacher, prune=False), device)
+            teacher = in_float32(keep_output(freeze(teacher, prune=False), output), device)
             shapes = [tuple(y.shape[1:]) for y in (_first_output(teacher, example), first)]
             message = "The teacher's outputs have the shape {}, not {}.".format(*shapes)
             require(shapes[0] == shapes[1], message)
@@ -104,6 +108,7 @@ class Job:
         dense: Network
         if settings.weights_only:
             dense = ModuleNetwork.of(frozen)
+            dense = dense.with_stored(replace(dense.state, attachments=attachments or {}))
         else:
             dense = _graph(original, example, signature, data)
         task, known = task_of(original, dense, example, data.telling if data else None, scoring)

@@ -3,4 +3,4 @@
 from typing import Literal
 
 # The file stores a position in this list: append only.
-Kind = Literal["classification", "binary", "multilabel", "regression"]
+Kind = Literal["classification", "binary", "multilabel", "regression", "embedding"]

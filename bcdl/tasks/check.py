@@ -12,7 +12,7 @@ from bcdl.tasks.outputs import FEWEST_ANSWERS, Array, outputs_of
 from bcdl.tasks.task import Task
 
 Verdict = Literal["close", "worse", "chance", "unchecked"]
-Measure = Literal["error", "answers", "variance", "metric"]
+Measure = Literal["error", "answers", "variance", "metric", "cosine", "tokens"]
 
 # What a file can have been checked on. The file stores a position in this list.
 VALIDATION, GIVEN, CALIBRATION = DATA = (
@@ -87,9 +87,11 @@ class Check:
         rare_count: The classes with too few examples to be checked.
         rare: The first few of them.
         data: What the examples were.
-        measure: `error` by the targets, changed `answers`, missed `variance`, or your own `metric`.
+        measure: `error` by the targets, changed `answers`, missed `variance`, your own `metric`,
+            1 less the mean `cosine` of embeddings, or the changed `tokens` of a generating model.
         metrics: Your own metric, for the model and for the file.
         divergence: Of the file's outputs from the model's, in nats.
+        neighbours: Of each embedding's nearest neighbours, the percent that the file keeps.
         what: What was checked.
         against: What it was compared with.
     """
@@ -106,11 +108,15 @@ class Check:
     measure: Measure = "error"
     metrics: tuple[float, float] | None = None
     divergence: float | None = None
+    neighbours: float | None = None
     what: str = "file"
     against: str = "model"
 
     @classmethod
-    def of(cls, found: Comparison, examples: int, worse: bool, data: str) -> "Check":
+    def of(
+        cls, found: Comparison, examples: int, worse: bool, data: str, tokens: bool = False
+    ) -> "Check":
+        """`tokens` says that the answers are those of a model that generates."""
         parts, losses = found.parts, found.losses
         # A loss beyond chance comes first. Among the rest, the largest is shown.
         name = max(
@@ -124,7 +130,12 @@ class Check:
             worst = Worst(name, kind, before, after, count > found.counts.get(name, count))
         counts = found.counts.items() if found.labelled else ()
         rare = [name for name, count in counts if count < FEWEST_ANSWERS]
-        answers = max([examples, *(part.answers for part in parts.values())])
+        answers = max(
+            [examples, tokens * found.answers, *(part.answers for part in parts.values())]
+        )
+        measure: Measure = "variance" if found.neighbours is None else "cosine"
+        if found.counts:
+            measure = "tokens" if tokens else "answers"
         return cls(
             "worse" if worse else "close" if answers >= FEWEST_ANSWERS else "unchecked",
             examples,
@@ -134,8 +145,9 @@ class Check:
             len(rare),
             tuple(rare[:_NAMED]),
             data,
-            "error" if found.labelled else "answers" if found.counts else "variance",
+            "error" if found.labelled else measure,
             divergence=found.divergence,
+            neighbours=found.neighbours,
         )
 
     def __str__(self) -> str:
@@ -152,6 +164,7 @@ class Check:
         }[self.verdict]
         count = f"{self.examples:,} " if self.examples and not self.data[0].isdigit() else ""
         lost = self.worst and self.worst.file_error - self.worst.model_error >= 0.05
+        lost = lost and (self.measure != "tokens" or self.verdict == "worse")
         worst = f" Worst: {self.worst}." if lost else ""
         return f"{opening}, on {count}{self.data}: {self._change}.{worst}{self._of_rare}"
 
@@ -163,9 +176,16 @@ class Check:
             return f"error {self.model_error:.2f}% to {self.file_error:.2f}%"
         if self.measure == "variance":
             return f"the outputs miss by {self.file_error:.3g}% of their variance"
+        if self.measure == "cosine":
+            return (
+                f"the mean cosine is {1 - (self.file_error or 0) / 100:.4f}, and "
+                f"{self.neighbours:.1f}% of the nearest neighbours are kept"
+            )
         nats = (
             "" if self.divergence is None else f", at a divergence of {self.divergence:z.3f} nats"
         )
+        if self.measure == "tokens":
+            return f"the likeliest next token changes in {self.file_error:.2f}% of places{nats}"
         return f"{self.file_error:.2f}% of the answers change{nats}"
 
     @property

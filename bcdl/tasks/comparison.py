@@ -13,6 +13,7 @@ from bcdl.tasks.task import IGNORED, Task
 
 _CHANCE_FLIPS = 0.05  # the share of answers that any rounding may turn, one way or the other
 _MOST_INFORMATION = 2  # nats; the many more of a language model would excuse too large a loss
+_NEIGHBOURS, _CANDIDATES = 10, 2048  # of each embedding, and those that they are sought among
 
 
 class Part(NamedTuple):
@@ -37,6 +38,8 @@ class Comparison:
     drift: float  # the first output's, in percent of what a constant answer would have
     parts: dict[str, Part]
     counts: dict[str, int]  # the targets of each class, even an absent one
+    neighbours: float | None = None  # of embeddings, the percent of the nearest that are kept
+    answers: int = 0  # one for each token of a text
 
     @property
     def losses(self) -> dict[str, float]:
@@ -61,6 +64,7 @@ class Comparison:
             ("balanced_error", self.balanced_errors),
         ):
             rises[name] = round(after - before, 9)
+        rises["neighbours"] = 0 if self.neighbours is None else 100 - self.neighbours
         return rises | {"drift": self.drift, "divergence": self.divergence}
 
 
@@ -70,7 +74,9 @@ class Tally:
     def __init__(self, outputs: Sequence[Output]) -> None:
         self.labelled = False
         self._sums = [
-            _Quantities(output) if output.task.kind == "regression" else _Answers(output)
+            (_Embeddings if output.embeds else _Quantities)(output)
+            if output.task.kind == "regression"
+            else _Answers(output)
             for output in outputs
         ]
         self._guess = _Answers(replace(outputs[0], task=Task())) if outputs[0].guessed else None
@@ -131,6 +137,31 @@ class _Quantities:
         return Comparison(False, errors, errors, divergence, drift, parts, {})
 
 
+class _Embeddings(_Quantities):
+    """Its error is 1 less the mean cosine, and no entry is a part of its own."""
+
+    def __init__(self, output: Output) -> None:
+        super().__init__(output)
+        self.kept = np.zeros((2, 0, len(output.variances)), np.float32)
+
+    def add(self, expected: Array, found: Array, targets: Array | None) -> None:
+        super().add(expected, found, None)
+        room = _CANDIDATES - self.kept.shape[1]
+        self.kept = np.hstack([self.kept, [self.output.rows(x)[:room] for x in (expected, found)]])
+
+    def comparison(self) -> Comparison:
+        moved, count = float(self.moved.power.sum()), self.kept.shape[1]
+        cosines = self.kept @ self.kept.swapaxes(1, 2) - 3 * np.eye(count, dtype=np.float32)
+        most = int(np.clip(count // 4, 1, _NEIGHBOURS))
+        theirs, ours = np.argsort(-cosines, kind="stable")[..., :most]
+        neighbours = 100 * float((theirs[:, :, None] == ours[:, None]).any(2).mean())
+        # Vectors of length 1 are 2 - 2 cos apart, squared. One of zeros has no direction left.
+        error = 100 * moved / 2 if self.kept[1].any() else 100.0
+        drift = 100 * moved / float(self.theirs.variances.sum())
+        divergence = moved / float(2 * self.output.noise.sum())
+        return Comparison(False, (0, error), (0, error), divergence, drift, {}, {}, neighbours)
+
+
 class _Answers:
     """A classifier is one question with many classes, and labels are many questions with two."""
 
@@ -186,5 +217,12 @@ class _Answers:
         balanced = np.mean([part[2:] for part in parts.values()] or [(before, after)], 0).tolist()
         counts = {name: int(count) for name, count, *_ in rows}
         return Comparison(
-            False, (before, after), tuple(balanced), divergence, float(drift), parts, counts
+            False,
+            (before, after),
+            tuple(balanced),
+            divergence,
+            float(drift),
+            parts,
+            counts,
+            answers=self.rows,
         )

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bcdl.errors import require
 from bcdl.tasks.task import Outputs, Task
 
 Array = NDArray[Any]
@@ -53,6 +54,7 @@ class Output:
     variances: Array  # of each quantity
     noise: Array  # a quantity is known up to this variance, which turns its misses into nats
     guessed: bool = False  # nobody said that it holds quantities, and it may be a row of logits
+    embeds: bool = False  # its quantities are those of each row, scaled to length 1
 
     @property
     def classes(self) -> Task | None:
@@ -61,7 +63,8 @@ class Output:
 
     def rows(self, tensor: Outputs) -> Outputs:
         """A row of parts for each position of each example."""
-        return _rows(tensor, self.axis)
+        rows = _rows(tensor, self.axis)
+        return rows / ((rows * rows).sum(1)[:, None] + 1e-30) ** 0.5 if self.embeds else rows
 
     def target_rows(self, targets: Outputs, tensor: Outputs) -> Outputs:
         if self.task.has_classes:
@@ -74,10 +77,13 @@ def outputs_of(
 ) -> list[Output]:
     """From some batches of them. The first has the task, and the others are quantities."""
     task = task or Task("regression")
-    found: list[_Axes] = []
+    found: list[_Axes | _Directions] = []
     for tensors in batches:
         tasks = task, *(Task("regression", last_axis=x.ndim == 3) for x in tensors[1:])
-        found = found or list(map(_Axes, tasks, tensors))
+        found = found or [
+            (_Directions if each.kind == "embedding" else _Axes)(each, tensor)
+            for each, tensor in zip(tasks, tensors, strict=True)
+        ]
         for axes, tensor in zip(found, tensors, strict=True):
             axes.add(tensor)
     first, *others = (axes.output() for axes in found)
@@ -116,6 +122,26 @@ class _Axes:
         if len(self.shape) > 2 and axis in (1, len(self.shape) - 1):
             task = replace(task, last_axis=axis != 1)
         return Output(task, axis, scales[axis], ASSUMED_NOISE * scales[axis])
+
+
+class _Directions:
+    """An embedding's entries share one scale, as a cosine counts them all alike."""
+
+    def __init__(self, task: Task, first: Array) -> None:
+        self.shape, self.moments, one = first.shape, Moments(), np.ones(1)
+        axis = first.ndim - 1 if task.last_axis else 1
+        require(
+            first.ndim > 1 and first.shape[axis] > 1,
+            "task=embedding needs a vector for each example, and the model gives one number.",
+        )
+        self.unscaled = Output(replace(task, kind="regression"), axis, one, one, embeds=True)
+
+    def add(self, tensor: Array) -> None:
+        self.moments.add(self.unscaled.rows(tensor))
+
+    def output(self) -> Output:
+        variances = np.full_like(self.moments.power, self.moments.variances.mean())
+        return replace(self.unscaled, variances=variances, noise=ASSUMED_NOISE * variances)
 
 
 def _rows(tensor: Outputs, axis: int | None) -> Outputs:

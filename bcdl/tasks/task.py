@@ -17,10 +17,11 @@ LEAST_ODDS = 1e-7  # the resolution of a float32 probability near 1
 @dataclass(frozen=True)
 class Task:
     """`classification` has an output for each class, `binary` one output for two classes,
-    `multilabel` one for each yes-or-no label, and `regression` one for each quantity.
+    `multilabel` one for each yes-or-no label, and `regression` one for each quantity. An
+    `embedding` is a vector whose direction counts.
 
     Attributes:
-        kind: One of those four.
+        kind: One of those five.
         names: Of the classes, labels or quantities; empty if they go by number.
         probabilities: Whether the model ends in a softmax or a sigmoid.
         last_axis: With answers at many positions: (tokens, classes), and not (classes, ...).
@@ -35,6 +36,11 @@ class Task:
     def has_classes(self) -> bool:
         """Whether a target is one class number."""
         return self.kind in ("classification", "binary")
+
+    @property
+    def has_quantities(self) -> bool:
+        """Whether the outputs are used as they are, and say no class or label."""
+        return self.kind in ("regression", "embedding")
 
     def named(self, outputs: int) -> tuple[str, ...]:
         """The names, for a model with this many outputs at each position."""

@@ -57,12 +57,17 @@ class Evaluator:
         max_error_increase: float | None,
     ) -> None:
         require(
-            scoring.metric != "balanced_error" or task.kind != "regression",
+            scoring.metric != "balanced_error" or not task.has_quantities,
             "metric=balanced_error averages over classes, and this task has none. Leave it out.",
+        )
+        require(
+            task.kind != "embedding" or not data.val.labelled,
+            "task=embedding compares the file with the model, and has no use for targets. Give "
+            "inputs alone, as calibration.",
         )
         self.scoring, self.data, self.val = scoring, data, Reference(model, data.val)
         criterion = self.criterion = Criterion.of(task, known, scoring, self.val, data.train)
-        self.task = criterion.task
+        self.task = replace(criterion.task, kind=task.kind)
         if criterion.labelled and (labels := data.train.labels) is not None:
             outputs = self.val(data.val.in_order()[0][:1])[0]
             if outputs.shape[1:] == labels.shape[1:] or labels.dim() <= 2:
@@ -108,7 +113,8 @@ class Evaluator:
     def check(self, network: Network) -> Check:
         comparison, _, metric = self._evaluation(network)
         worse = self.tolerance.is_worse(self.rises(network))
-        check = Check.of(comparison, len(self.data.val), worse, self.data.val_is)
+        generates = getattr(self.val.model, "can_generate", bool)() and self.task.last_axis
+        check = Check.of(comparison, len(self.data.val), worse, self.data.val_is, generates)
         if callable(self.scoring.metric):
             check = replace(check, measure="metric", metrics=(self.baseline.metric, metric))
         if check.labelled and check.verdict != "unchecked" and self._is_at_chance():

@@ -50,8 +50,9 @@ def task_of(
             f"task=binary needs one output, but the model has {rows.shape[1]}. {ASK}",
         )
         kind = "binary" if rows.shape[1] == 1 else "classification"
-    probabilities = {"classification": sums_to_one, "regression": False}.get(kind, chances)
-    return replace(task, kind=kind, probabilities=probabilities), True
+    task = replace(task, kind=kind)
+    chances = sums_to_one if kind == "classification" else chances and not task.has_quantities
+    return replace(task, probabilities=chances), True
 
 
 def _first_batch(data: Source) -> Tensor:

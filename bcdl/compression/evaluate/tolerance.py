@@ -12,6 +12,8 @@ _DIVERGENCE = 0.025  # nats
 _WIDE, _WIDE_DIVERGENCE = 128, 0.125  # entries, and nats for each
 # So many labels vouch for a divergence as large as the rise that the loss is allowed.
 _VOUCHING, _LEAST_VOUCHED = 150, 0.25
+# Embeddings, in percent: 1 less the mean cosine, and the nearest neighbours that are lost.
+_EMBEDDINGS = {"error": 1, "neighbours": 12}
 
 DRIFT = Tolerance({"drift": 2}, {})  # percent; all that can be asked without labels
 
@@ -46,6 +48,7 @@ def tolerance_for(
         judged = with_parts(measure, min(max(_SHARE * error, _POINTS[0]), _POINTS[1]))
     else:
         measure, judged = "drift", with_parts("drift", DRIFT.judged["drift"], 2)
+        judged |= _EMBEDDINGS if criterion.outputs[0].embeds else {}
 
     if scoring.knows_loss:
         nats = max(_SHARE * abs(loss), _LEAST_LOSS)

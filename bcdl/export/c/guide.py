@@ -49,6 +49,7 @@ def _reading(task: Task, axes: int) -> str:
         "binary": f"The output is the {unit} of class 1, which is the answer above {border}.",
         "multilabel": f"Each output is a label's {unit}. The label applies above {border}.",
         "regression": "Each output is a quantity, in the targets' own units.",
+        "embedding": "The outputs are a vector, to be compared by cosine.",
     }[task.kind]
     if axes > 1 and task.kind != "binary":
         how += f" They lie along the {'last' if task.last_axis else 'first'} axis."

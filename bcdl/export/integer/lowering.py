@@ -55,7 +55,7 @@ class _Lowering:
         program, self.left_off = _without_chances(program)
         self.program = program
         # Callers compare logits unscaled, so those keep one scale.
-        self.logits = program.task.kind != "regression" if program.task else self.left_off
+        self.logits = not program.task.has_quantities if program.task else self.left_off
         last = len(program.nodes)
         self.tail = set() if self.logits else {last}  # values that are only moved from here on
         for value in range(last, 0, -1):

@@ -5,6 +5,7 @@ from pathlib import Path
 from torch import nn
 
 from bcdl.compression import pipeline
+from bcdl.compression.budget import Encoded
 from bcdl.compression.data import Data
 from bcdl.compression.evaluate.criterion import Scoring
 from bcdl.compression.job import Job as Compression
@@ -12,7 +13,8 @@ from bcdl.compression.limits import spelled
 from bcdl.compression.settings import Tuning
 from bcdl.data.dataset import Dataset
 from bcdl.errors import printable
-from bcdl.runs.commands import teacher
+from bcdl.model import CompressedModel
+from bcdl.runs.commands import hub, teacher
 from bcdl.runs.commands.build import build_model, seed_everything, trained_model
 from bcdl.runs.commands.datasets import example_of, job_dataset
 from bcdl.runs.commands.summary import summarise
@@ -26,6 +28,8 @@ from bcdl.training.norms import with_quiet_norms
 
 
 def main(job: Job) -> float | None:
+    if job.config.from_hub:
+        return _from_hub(job)
     trains_teacher = job.config.teacher.net or job.config.teacher.model
     dataset = job_dataset(job, needs_labels=bool(job.config.run or trains_teacher))
     if job.config.run:
@@ -55,24 +59,51 @@ def compress(job: Job, model: nn.Module, dataset: Dataset) -> float | None:
     )
     # Weights from elsewhere may have been trained on any of the data.
     val_is = CALIBRATION if not labelled else GIVEN if config.init else VALIDATION
-    asked = config.tune != Tuning() or any(x.startswith("tune.") for x in job.record.overrides)
     compression = Compression.of(
         model,
         example_of(dataset),
         config.settings,
-        Data(dataset.train, dataset.val, val_is, tunes=labelled or asked),
+        Data(dataset.train, dataset.val, val_is, tunes=labelled or _asks_to_tune(job)),
         scoring,
         teacher=taught_by,
         signature=dataset.signature,
         seed=config.seed,
         checkpoint=job.folder / "tuning.pt",
+        output=config.output,
     )
-    result = pipeline.run(compression)
     if config.weights_only and dataset.signature.pixels and not config.pixels:
         compression.notes.append(
             "A weights-only file holds no scaling. Give the loaded model pixel / 127.5 - 1, as "
             f"float32 of the shape (N, {', '.join(map(str, dataset.signature.net_shape))})."
         )
+    return _written(job, compression, dataset)
+
+
+def _from_hub(job: Job) -> float | None:
+    seed_everything(job.config.seed)
+    given = hub.prepare(job, _asks_to_tune(job))
+    print(f"\nCompressing into {shown(job.home)}")
+    compression = Compression.of(
+        given.model,
+        given.example,
+        job.config.settings,
+        given.data,
+        given.scoring,
+        seed=job.config.seed,
+        checkpoint=job.folder / "tuning.pt",
+        output=given.output,
+        attachments=given.attachments,
+    )
+    del given  # the job has its own copy of the model
+    return _written(job, compression, None)
+
+
+def _asks_to_tune(job: Job) -> bool:
+    return job.config.tune != Tuning() or any(x.startswith("tune.") for x in job.record.overrides)
+
+
+def _written(job: Job, compression: Compression, dataset: Dataset | None) -> float | None:
+    result = pipeline.run(compression)
     summary = summarise(compression, result, dataset)
     name = WORSE if result.failure else "model.bcdl"
     for stage, encoded in () if result.failure else result.files.items():
@@ -81,7 +112,7 @@ def compress(job: Job, model: nn.Module, dataset: Dataset) -> float | None:
     summary.write(job.folder / "compress.json")
     _print_stages(summary)
     result.accepted()
-    _print_result(summary, job.home / name, result.files[result.chosen].used)
+    _print_result(summary, job.home / name, result.files[result.chosen])
     return summary.objective
 
 
@@ -112,7 +143,13 @@ def _print_stages(summary: CompressRecord) -> None:
         print(f"Note: {printable(note)}")
 
 
-def _print_result(summary: CompressRecord, file: Path, used: dict[str, int]) -> None:
+def _usual_format(file: CompressedModel) -> str:
+    if "config.json" in file.attachments:
+        return "transformers"
+    return "safetensors" if file.weights_only else "c"
+
+
+def _print_result(summary: CompressRecord, file: Path, chosen: Encoded) -> None:
     assert summary.check
     error = "of the test variance unexplained" if summary.task == "regression" else "test error"
     print(
@@ -121,11 +158,11 @@ def _print_result(summary: CompressRecord, file: Path, used: dict[str, int]) -> 
         + f", {percent(summary.test_error)} {error}"
         * (summary.test_error is not None)
     )
-    for_c = {key: count for key, count in used.items() if key != "max_bytes"}
+    for_c = {key: count for key, count in chosen.used.items() if key != "max_bytes"}
     if for_c:
         print(f"Its integer C takes at most {spelled(for_c)}.")
     if summary.check.verdict == "close":
-        export = ["format=safetensors" if summary.macs is None else "format=c"]
+        export = [f"format={_usual_format(chosen.file)}"]
         export += ["integer=true"] * bool(for_c.keys() - {"max_macs"})
         print(f"\nNext: {command_line('export', *export, file=file)}")
     else:

@@ -12,6 +12,7 @@ import torch
 import yaml
 from torch import Tensor
 
+from bcdl.data import text
 from bcdl.data.arrays import chunks
 from bcdl.data.augment import Augmentation
 from bcdl.data.dataset import Dataset
@@ -41,14 +42,21 @@ _OTHER_DATA = (
 
 def load_dataset(config: Config) -> Dataset:
     target, options = target_of(config.data, "data")
+    require(
+        target is not text.load,
+        "data=text needs a model's tokenizer. Use it with `bcdl compress net=hub net.name=NAME`.",
+    )
     allowed = parameters(target)
     require(
         "path" not in options or "path" in allowed,
         "data.path is a key of data=csv, data=npz, data=image_folder and data=audio_folder. "
         "Add one of them.",
     )
-    task = {"task": config.task} if allowed.pop("task", None) else {}
+    embeds = config.task == "embedding"
+    task = {"task": None if embeds else config.task} if allowed.pop("task", None) else {}
     dataset: Dataset = target(**checked(options, allowed, "data."), **task)
+    if embeds and not dataset.labelled:
+        dataset = replace(dataset, task=replace(dataset.task, kind="embedding"))
     if config.task == "binary" and (dataset.task.kind, dataset.outputs) == ("classification", 2):
         dataset = replace(dataset, task=replace(dataset.task, kind="binary"), outputs=1)
     require(
@@ -72,11 +80,7 @@ def job_dataset(job: Job, needs_labels: bool = True) -> Dataset:
         dataset = _as_in_version_1(dataset, Path(job.config.run or job.folder, "train.json"))
     if job.config.augment and job.record.command != "eval":
         dataset = _augmented(dataset, job.config.augment)
-    require(
-        job.record.data_hash in (None, dataset.fingerprint),
-        "The data has changed since this job began, so it cannot go on. "
-        "Put the old data back, or start a new job.",
-    )
+    job.require_same_data(dataset.fingerprint)
     dataset = _held_apart(job, dataset)
     job.record.data_hash = dataset.fingerprint
     job.save()

@@ -21,16 +21,17 @@ from bcdl.training.metrics import evaluate, evaluate_file
 _SIGN_AND_EXPONENT, _SIGNIFICAND, _INDEX_BITS = 4, 23, 5
 
 
-def summarise(job: Job, result: Result, dataset: Dataset) -> CompressRecord:
+def summarise(job: Job, result: Result, dataset: Dataset | None) -> CompressRecord:
     dense, pruned, graph = job.dense, result.networks["pruned"], not result.file.weights_only
-    task, splits, dense_bytes = dense.task, (dataset.val, dataset.test), 4 * job.parameters
+    task, dense_bytes = dense.task, 4 * job.parameters
+    splits = (dataset.val, dataset.test) if dataset and dataset.labelled else ()
     scores: dict[str, list[Scores]] = {}
 
     def stage(name: str, network: Network, size: int, real: Encoded | None = None) -> StageRecord:
-        if task and dataset.labelled and real and graph:
+        if task and splits and real and graph:
             scores[name] = [evaluate_file(real.file, split, task) for split in splits]
-        elif task and dataset.labelled:
-            module = network.runner(dataset.val.device).module
+        elif task and splits:
+            module = network.runner(splits[0].device).module
             scores[name] = [evaluate(module, network.view(split), task) for split in splits]
         val_error, test_error = [each.error for each in scores.get(name, ())] or (None, None)
         return StageRecord(

@@ -17,6 +17,7 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 VERSION = 3  # of the files in a job's folder
 # These chose features and splits otherwise before version 3, and still do with `legacy`.
 _CHANGED_READERS = [f"bcdl.data.{name}.load" for name in ("csv", "npz", "audio_folder")]
+_HUB = "bcdl.runs.commands.hub.net"
 
 Group = dict[str, Any]  # a `_target_`, and the options that its signature allows
 
@@ -67,6 +68,7 @@ class Config(Settings):
     teacher: Teacher = field(default_factory=Teacher)
     task: Kind | None = None  # inferred from the targets, if unset
     metric: Literal["error", "balanced_error"] | None = None  # if unset, by the class weights
+    output: int | str | None = None  # of several, the one that is kept and checked
     init: str | None = None
     tensorboard: bool = False
     mlflow: bool = False
@@ -83,7 +85,7 @@ class Config(Settings):
     nets: list[Literal["lenet300", "lenet5", "vgg"]] = field(
         default_factory=lambda: ["lenet300", "lenet5"]
     )
-    format: Literal["onnx", "c", "torch", "safetensors"] = "onnx"
+    format: Literal["onnx", "c", "torch", "safetensors", "transformers"] = "onnx"
     integer: bool = False
     prefix: str = "model"
     name: str = "model"
@@ -93,6 +95,7 @@ class Config(Settings):
     version: int = VERSION  # no key: a stored job is rebuilt as its own release built it
 
     def __post_init__(self) -> None:
+        self.weights_only = self.weights_only or self.from_hub
         super().__post_init__()
         if self.version < 3 and self.data.get("_target_") in _CHANGED_READERS:
             self.data = self.data | {"legacy": True}
@@ -108,6 +111,10 @@ class Config(Settings):
         )
 
     @property
+    def from_hub(self) -> bool:
+        return self.net.get("_target_") == _HUB
+
+    @property
     def settings(self) -> Settings:
         return Settings(**{key.name: getattr(self, key.name) for key in fields(Settings)})
 
@@ -117,7 +124,7 @@ _JOB = ("experiment", "seed", "device", "threads", "resume", *_OUT)
 OPTIONAL_GROUPS = ("augment", "optimizer", "schedule")  # the default choice of each is empty
 LOGGERS = ("tensorboard", "mlflow")
 _TRAIN = ("model", "net", "data", "pixels", *OPTIONAL_GROUPS, "task", "train", "init", *LOGGERS)
-_COMPRESS = (*(key.name for key in fields(Settings)), "metric", "teacher")
+_COMPRESS = (*(key.name for key in fields(Settings)), "metric", "output", "teacher")
 
 # What each command takes on its command line.
 KEYS = {

@@ -96,6 +96,13 @@ class Job:
     def save(self) -> None:
         self.record.write(self.file("job.json"))
 
+    def require_same_data(self, fingerprint: str) -> None:
+        require(
+            self.record.data_hash in (None, fingerprint),
+            "The data has changed since this job began, so it cannot go on. "
+            "Put the old data back, or start a new job.",
+        )
+
     def accept_worse(self) -> None:
         """Finishes a job whose file was refused, with that very file."""
         write_atomically(self.file("config.yaml"), self._config_text())

@@ -25,6 +25,9 @@ def inherited(config: Config, record: JobRecord, folder: Path) -> Config:
         config = with_data_of_file(config)
         record.choices.update(model=None, net=None)
         record.choices["data"] = record.choices["data"] or _data_name(config)
+    elif config.from_hub:
+        require(record.command == "compress", "net=hub is trained already. Use `bcdl compress`.")
+        record.choices.update(model=None)
     elif record.command == "compress" and config.init and "init" in map(key_of, record.overrides):
         require(not config.run, "Give run or init, not both.")
         record.choices.update(model=None)
