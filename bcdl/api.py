@@ -61,6 +61,7 @@ def compress(
     augment: str | Augment | None = None,
     allow_worse: bool = False,
     seed: int = 0,
+    device: str | torch.device | None = None,
 ) -> CompressedModel:
     """Prunes, quantises, fine-tunes and encodes a model, converted or not, and leaves it as it is.
 
@@ -68,7 +69,7 @@ def compress(
     a file that is much worse raises `WorseError`.
 
     Args:
-        model: Any module that can be copied. Its device is the one that is worked on.
+        model: Any module that can be copied.
         example_input: A batch as the model takes it: a tensor, a tuple, or a dict of keywords.
         data: Examples to fine-tune on: a pair (inputs, targets), a Dataset or batches.
         val_data: Examples on which everything is chosen, best ones that the model has not been
@@ -101,6 +102,8 @@ def compress(
             applies it to every batch, for the teacher too. The targets stay as they are.
         allow_worse: Return the file even if its verdict is `worse`.
         seed: Seeds calibration and fine-tuning.
+        device: The one that is worked on; by default the model's. With `weights_only`, a large
+            model stays where it is, and only the layers in use go there.
     """
     require(isinstance(model, nn.Module), f"Pass a torch module, not a {type(model).__name__}.")
     attachments = _attachments(unwrap(model), processor)
@@ -141,7 +144,7 @@ def compress(
 
     with isolated():  # a loader that shuffles draws random numbers too
         plain = unwrap(model)
-        example = _example(example_input, plain, weights_only)
+        example = _example(example_input, plain, weights_only, _device(device, plain))
         read = partial(spooled, example=example, model=plain, any_shape=weights_only)
         train = val = None
         if data is not None:
@@ -208,8 +211,16 @@ def _augmentation(given: Any, example: Inputs, train: Source) -> Augment:
     return given
 
 
-def _example(given: Any, model: nn.Module, weights_only: bool) -> Inputs:
-    device = next(model.parameters(), torch.empty(0)).device
+def _device(given: str | torch.device | None, model: nn.Module) -> torch.device:
+    if given is None:
+        return next(model.parameters(), torch.empty(0)).device
+    try:
+        return torch.empty(1, device=given).device
+    except (AssertionError, RuntimeError, TypeError) as error:
+        raise BcdlError(f"device={given} is not available to torch here: {error}") from error
+
+
+def _example(given: Any, model: nn.Module, weights_only: bool, device: torch.device) -> Inputs:
     try:
         example = as_inputs(with_labels_applied(model, given))
         example = map_tensors(lambda x: x.to(device, copy=True), example)

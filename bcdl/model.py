@@ -188,6 +188,9 @@ class CompressedModel:
             batch = batch.astype(np.uint8)
         return checked_firmware(self.program, self.content, batch, "examples", allow_worse)
 
+    def __reduce__(self) -> tuple[type, tuple[bytes]]:
+        return type(self), (self.content,)
+
     def __repr__(self) -> str:
         if isinstance(self.stored, State):
             return f"CompressedModel({self.nbytes:,} bytes, {len(self.stored.entries)} tensors)"
@@ -218,7 +221,9 @@ def load(path: str | PathLike[str]) -> CompressedModel:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise FormatError(f"It is longer than the format's limit of {MAX_FILE_BYTES:,} bytes.")
-        return CompressedModel(path.read_bytes())
+        with path.open("rb") as opened:  # another kind of file may be too long to read
+            start = opened.read(len(file.MAGIC))
+        return CompressedModel(path.read_bytes() if start == file.MAGIC else start)
     except FormatError as error:
         kind = other_kind(path, ".bcdl")
         cause = f"It is {kind}. `bcdl compress` makes a .bcdl file from a torch net's weights."

@@ -1,7 +1,7 @@
 """All that bcdl takes from torch's private names. When a new torch breaks one, it is here."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,7 @@ from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 BatchNorm = _BatchNorm  # of any number of axes, lazy or synchronised
 AttentionProjection = NonDynamicallyQuantizableLinear
@@ -29,6 +29,40 @@ class Intercept(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.handler(func, args, kwargs or {})
+
+
+class Hollow(Tensor):
+    """A tensor without memory. Each ATen op on it goes to `dispatch`, below autograd."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def like(cls, layout: Tensor, device: torch.device) -> Self:
+        place = layout.shape, layout.stride(), layout.storage_offset()
+        return Tensor._make_wrapper_subclass(cls, *place, dtype=layout.dtype, device=device)
+
+    @classmethod
+    def dispatch(cls, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with torch.no_grad():
+            return cls.dispatch(op, args, kwargs or {})
+
+
+def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The arguments that an ATen op changes in place."""
+    parameters = op._schema.arguments
+    given = dict(zip((each.name for each in parameters), args, strict=False)) | kwargs
+    names = (each.name for each in parameters if each.alias_info and each.alias_info.is_write)
+    return tensor_leaves([given.get(name) for name in names])
+
+
+def map_leaves(kind: type, change: Callable[[Any], Any], nested: Any) -> Any:
+    return tree_map_only(kind, change, nested)
 
 
 def tensor_leaves(nested: Any) -> list[Tensor]:

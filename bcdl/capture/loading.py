@@ -1,5 +1,6 @@
 """A weights-only file's tensors, back into the user's own model."""
 
+from collections import deque
 from collections.abc import Iterator, Mapping
 from functools import reduce
 from typing import Any
@@ -17,7 +18,7 @@ _REMEDY = "Build the model as it was when it was compressed"
 def load_into(state: State, model: nn.Module) -> None:
     """Changes nothing unless every tensor fits. Tensors on the meta device arrive on the CPU."""
     held = model.state_dict(keep_vars=True)
-    given = {name: tensor for entry, tensor in tensors_of(state) for name in entry.names}
+    given = {name: tensor for entry, tensor in tensors_of(state, True) for name in entry.names}
     remedy = f"{_REMEDY}."
     for prefix, part in _hugging_face_parts(model):
         given = _renamed(given, prefix, part)
@@ -29,7 +30,11 @@ def load_into(state: State, model: nn.Module) -> None:
         made = {id(tensor): _like(tensor, given[name]) for name, tensor in held.items()}
         given = {name: made[id(tensor)] for name, tensor in held.items()}
     held.update(given)  # it carries the modules' versions
-    model.load_state_dict(held, assign=hollow)
+    try:
+        model.load_state_dict(held, assign=hollow)
+    except RuntimeError:  # in which torch hides that a large file's tensor could not be decoded
+        deque(tensors_of(state), maxlen=0)
+        raise
 
 
 def _require_fit(given: Mapping[str, Tensor], held: Mapping[str, Tensor], remedy: str) -> None:

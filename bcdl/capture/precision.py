@@ -1,23 +1,30 @@
 """Running a model of any float type in float32, in which rounding and checks compute."""
 
+from collections.abc import Iterable
 from functools import wraps
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from bcdl.capture.paged import paged, recent
 from bcdl.methods.copying import copy_of
 from bcdl.torch_internals import Intercept
 
 _CASTS = {Tensor.half: torch.half, Tensor.bfloat16: torch.bfloat16, Tensor.double: torch.double}
 
 
-def in_float32(model: nn.Module, device: torch.device) -> nn.Module:
-    """The model itself, if it is so already, and else a copy."""
+def in_float32(model: nn.Module, device: torch.device, shared: Iterable[Tensor] = ()) -> nn.Module:
+    """The model itself, if it is so already, and else a copy. That pages the `shared` weights."""
     tensors = [t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()]
     if all(tensor.dtype == torch.float32 and tensor.device == device for tensor in tensors):
         return model
-    return widen(copy_of(model), {tensor.dtype for tensor in tensors}).to(device)
+    keep = recent()
+    stand_ins = {
+        id(x): nn.Parameter(paged(x.detach, x.shape, torch.float32, device, keep), False)
+        for x in shared
+    }
+    return widen(copy_of(model, stand_ins), {tensor.dtype for tensor in tensors}).to(device)
 
 
 def widen(model: nn.Module, dtypes: set[torch.dtype]) -> nn.Module:

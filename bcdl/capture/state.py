@@ -2,11 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from bcdl.capture.paged import paged
+from bcdl.codec import state as stored
 from bcdl.codec.state import DTYPES, Entry, Rounded, State
 from bcdl.codec.tensors import check
 from bcdl.errors import BcdlError, require
@@ -26,14 +29,14 @@ def state_of(model: nn.Module) -> State:
         not any(isinstance(m, torch.jit.ScriptModule) and m.state_dict() for m in model.modules()),
         "TorchScript hides a module's weights. Compress the module that it was scripted from.",
     )
-    require_few_enough_weights(model)
+    defers = is_large(model)
     tensors, owners = model.state_dict(keep_vars=True), holders(model)
     entries = {name: entry for entry in _entries(tensors) for name in entry.names}
     layers = {}
     for name, entry in entries.items():
         places = owners.get(id(tensors[name]))
         if name == entry.names[0] and places and _is_matrix(name, tensors[name]):
-            layers[name] = _rounded(places[0][0], entry, entries, tensors)
+            layers[name] = _rounded(places[0][0], entry, entries, tensors, defers)
     require(layers, "This model has no weight matrix, filter or embedding to compress.")
     rounded = set(State(layers, {}).entries)
     rest = [entry for entry in dict.fromkeys(entries.values()) if entry not in rounded]
@@ -47,20 +50,38 @@ def state_of(model: nn.Module) -> State:
 
 
 def require_few_enough_weights(model: nn.Module) -> None:
-    """Reads shapes alone, so it can precede any copy. The model may be converted."""
-    count = sum(
-        {
-            id(parameter): parameter.numel()
-            for module in model.modules()
-            for name, parameter in module.named_parameters(recurse=False)
-            if name == "weight" or not isinstance(module, NoisyLayer)
-            if not nn.parameter.is_lazy(parameter) and _is_matrix(name, parameter)
-        }.values()
-    )
+    """For a graph. It reads shapes alone, so it can precede any copy."""
+    count = sum(matrix.numel() for matrix in _matrices(model))
     require(
         count <= MAX_WEIGHTS,
-        f"This model has {count:,} weights, and a file holds at most {MAX_WEIGHTS:,}. {_IN_PARTS}",
+        f"This model has {count:,} weights, and a file with a graph holds at most "
+        f"{MAX_WEIGHTS:,}. Compress it with weights_only.",
     )
+
+
+def is_large(model: nn.Module) -> bool:
+    return sum(matrix.numel() for matrix in _matrices(model)) > stored.LARGE
+
+
+def pageable(model: nn.Module) -> list[Tensor]:
+    """The weights that are not copied, as the model is large. A table with a `max_norm` changes as
+    it runs, and a recurrent layer needs the addresses of its weights."""
+    own = (m for m in model.modules() if isinstance(m, nn.RNNBase) or getattr(m, "max_norm", None))
+    kept = {id(parameter) for module in own for parameter in module.parameters()}
+    plain = (x for x in _matrices(model) if type(x) is nn.Parameter and not x.is_meta)
+    return [matrix for matrix in plain if id(matrix) not in kept] if is_large(model) else []
+
+
+def _matrices(model: nn.Module) -> list[Tensor]:
+    """The model may be converted."""
+    found = {
+        id(parameter): parameter
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False)
+        if name == "weight" or not isinstance(module, NoisyLayer)
+        if not nn.parameter.is_lazy(parameter) and _is_matrix(name, parameter)
+    }
+    return list(found.values())
 
 
 def holders(model: nn.Module) -> dict[int, list[tuple[nn.Module, str]]]:
@@ -72,18 +93,26 @@ def holders(model: nn.Module) -> dict[int, list[tuple[nn.Module, str]]]:
     return places
 
 
-def tensors_of(state: State) -> Iterator[tuple[Entry, Tensor]]:
-    """One at a time, each in its own type."""
+def tensors_of(state: State, lazily: bool = False) -> Iterator[tuple[Entry, Tensor]]:
+    """One at a time, each in its own type. `lazily`, deferred weights are paged."""
     for layer in state.layers.values():
-        weight = torch.from_numpy(layer.weights.real)
-        weight = weight.transpose(0, 1) if layer.transposed else weight
-        bias = torch.tensor(layer.weights.bias)
-        for entry, tensor in zip(layer.entries, (weight, bias), strict=False):
-            yield entry, tensor.to(getattr(torch, entry.dtype))
+        entry, fetch = layer.weight, partial(weight_of, layer)
+        if lazily and layer.weights.is_deferred:
+            yield entry, paged(fetch, entry.shape, getattr(torch, entry.dtype), torch.device("cpu"))
+        else:
+            yield entry, fetch()
+        if layer.bias:
+            yield layer.bias, torch.tensor(layer.weights.bias).to(getattr(torch, layer.bias.dtype))
     for entry, content in state.exact.items():
         tensor = torch.empty(entry.shape, dtype=getattr(torch, entry.dtype))
         tensor.view(-1).view(torch.uint8).numpy()[:] = np.frombuffer(content, np.uint8)
         yield entry, tensor
+
+
+def weight_of(layer: Rounded) -> Tensor:
+    """As the module holds it, in new memory."""
+    weight = torch.from_numpy(layer.weights.real).transpose(0, int(layer.transposed))
+    return weight.to(getattr(torch, layer.weight.dtype))
 
 
 def _entries(tensors: Mapping[str, Tensor]) -> list[Entry]:
@@ -112,19 +141,25 @@ def _is_matrix(name: str, tensor: Tensor) -> bool:
 
 
 def _rounded(
-    owner: nn.Module, entry: Entry, entries: Mapping[str, Entry], tensors: Mapping[str, Tensor]
+    owner: nn.Module,
+    entry: Entry,
+    entries: Mapping[str, Entry],
+    tensors: Mapping[str, Tensor],
+    defers: bool,
 ) -> Rounded:
     path, dot, attribute = entry.names[0].rpartition(".")
     # Hugging Face's Conv1D is a dense layer that keeps its weight as (inputs, outputs).
     transposed = isinstance(owner, _TRANSPOSED) or type(owner).__name__ == "Conv1D"
-    tensor = tensors[entry.names[0]]
-    weight = _array(tensor.transpose(0, 1) if transposed else tensor)
+    tensor = tensors[entry.names[0]].detach().transpose(0, int(transposed))
     name = path + dot + attribute.replace("weight", "bias")
     bias = entries.get(name)
-    paired = bias and bias.shape == weight.shape[:1] and len(bias.names) == len(entry.names)
-    if paired and isinstance(tensors[name], nn.Parameter):
-        return Rounded(entry, bias, transposed, Weights.of(weight, _array(tensors[name])))
-    return Rounded(entry, None, transposed, Weights.of(weight, np.zeros(0, np.float32)))
+    paired = bias and bias.shape == tensor.shape[:1] and len(bias.names) == len(entry.names)
+    bias = bias if paired and isinstance(tensors[name], nn.Parameter) else None
+    biases = _array(tensors[name]) if bias else np.zeros(0, np.float32)
+    if not defers:
+        return Rounded(entry, bias, transposed, Weights.of(_array(tensor), biases))
+    blank = Weights.of(np.broadcast_to(np.float32(0), tensor.shape), biases)
+    return Rounded(entry, bias, transposed, blank.deferred(lambda: tensor.cpu().float().numpy()))
 
 
 def _array(tensor: Tensor) -> np.ndarray:

@@ -56,8 +56,8 @@ def estimate(values: Array) -> float:
 
 def decode(content: bytes | memoryview, shape: tuple[int, ...]) -> Array:
     """The int32 array of this shape that takes exactly these bytes."""
+    check_length(content, shape)
     least, stream = _least_bytes(prod(shape)), bytes(content).rstrip(b"\0")
-    require(len(content) >= least, "the bulk bytes end early")
     require(len(content) == (max(len(stream), least) if least else 0), "bulk bytes are left over")
     if not least:
         return np.zeros(shape, np.int32)
@@ -69,6 +69,10 @@ def decode(content: bytes | memoryview, shape: tuple[int, ...]) -> Array:
     if coefficients is not None:
         values = kernels.restore(values, coefficients)
     return np.ascontiguousarray(values, np.int32)
+
+
+def check_length(content: bytes | memoryview, shape: tuple[int, ...]) -> None:
+    require(len(content) >= _least_bytes(prod(shape)), "the bulk bytes end early")
 
 
 def _choose(values: Array, thorough: bool) -> tuple[Array, Array, Plan]:

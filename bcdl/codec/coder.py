@@ -8,9 +8,12 @@ Encoder and decoder share one interface: each call takes the value to write, whi
 ignores, and returns the value written or read. One function thus describes both directions.
 """
 
+import weakref
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import pairwise
 from math import exp
+from tempfile import SpooledTemporaryFile
 from typing import Any, ClassVar
 
 from bcdl.codec import VERSION, bulk
@@ -24,6 +27,7 @@ _REACH = 704  # log-odds are in 64ths, within ±11
 SIGMOID = [round(_ONE / (1 + exp((_REACH - i - 0.5) / 64))) for i in range(2 * _REACH)]
 _MAX_LENGTH = 40
 _PADDING = bytes(3)  # the decoder reads this far ahead
+_HELD_BYTES = 1 << 26  # of blocks; more wait on disk, so that a long file is in memory only once
 # The log-odds that some decisions start from. In a file of a kilobyte, each header bit counts.
 _USUAL_ODDS: dict[Any, int] = {
     **dict.fromkeys(["weights only", "reshaped", "unequal", "task option", "pool option"], -3),
@@ -126,15 +130,16 @@ class Encoder(Coder):
     def __init__(self) -> None:
         super().__init__()
         self.written = bytearray()
-        self.blocks: list[bytes] = []
+        self._blocks, self._ends = SpooledTemporaryFile(_HELD_BYTES), [0]  # noqa: SIM115
+        weakref.finalize(self, self._blocks.close)
 
     @property
     def spent(self) -> int:
-        return len(self.written) + sum(map(len, self.blocks))
+        return len(self.written) + self._ends[-1]
 
     def block(self, content: bytes = b"") -> bytes:
         self.natural("block", len(content))
-        self.blocks.append(content)
+        self._ends.append(self._ends[-1] + self._blocks.write(content))
         return content
 
     def code(self, p: int, bit: int) -> int:
@@ -150,29 +155,36 @@ class Encoder(Coder):
         return int(bit)
 
     def finish(self) -> bytes:
+        return b"".join(self.pieces())
+
+    def pieces(self) -> Iterator[bytes]:
         # With three zero bytes after it, this lies inside the interval. The decoder appends them.
-        stream = bytes([*self.written, (self.low >> 24) + 1])
-        return b"".join([stream, _PADDING, *reversed(self.blocks)]) if self.blocks else stream
+        yield bytes([*self.written, (self.low >> 24) + 1])
+        if len(self._ends) > 1:
+            yield _PADDING
+        for end, start in pairwise(reversed(self._ends)):
+            self._blocks.seek(start)
+            yield self._blocks.read(end - start)
 
 
 class Decoder(Coder):
     writes = False
 
-    def __init__(self, content: bytes, version: int = VERSION) -> None:
+    def __init__(self, content: bytes | memoryview, version: int = VERSION) -> None:
         super().__init__(version)
-        self.content = content + _PADDING
-        self.point, self.position = int.from_bytes(self.content[:4]), 4
-        self.end = len(self.content)  # of the stream, as far as its blocks are known
+        self.content = memoryview(content)
+        self.point, self.position = int.from_bytes((bytes(content[:4]) + _PADDING)[:4]), 4
+        self.end = len(content) + len(_PADDING)  # of the stream, as far as its blocks are known
 
     @property
     def spent(self) -> int:
-        return self.position - 4 + max(0, len(self.content) - len(_PADDING) - self.end)
+        return self.position - 4 + max(0, len(self.content) - self.end)
 
     def block(self, content: bytes = b"") -> memoryview:
-        stop = min(self.end, len(self.content) - len(_PADDING))
+        stop = min(self.end, len(self.content))
         self.end = stop - self.natural("block")
         require(self.position <= self.end, "a block is longer than the file")
-        return memoryview(self.content)[self.end : stop]
+        return self.content[self.end : stop]
 
     def code(self, p: int, bit: int) -> int:
         middle = self.low + ((self.high - self.low) * p >> 16)
@@ -182,7 +194,8 @@ class Decoder(Coder):
             bit, self.low = 0, middle + 1
         while self.low >> 24 == self.high >> 24:
             require(self.position < self.end, "the coded stream ends early")
-            self.point = self.point << 8 & 0xFFFFFFFF | self.content[self.position]
+            byte = self.content[self.position] if self.position < len(self.content) else 0
+            self.point = self.point << 8 & 0xFFFFFFFF | byte
             self.position += 1
             self.low = self.low << 8 & 0xFFFFFFFF
             self.high = self.high << 8 & 0xFFFFFFFF | 0xFF

@@ -1,11 +1,14 @@
 """The `.bcdl` file: magic, version, the coded stream with its blocks, the check, a checksum."""
 
 import zlib
+from collections.abc import Iterable
+from io import BytesIO
+from itertools import chain
 from typing import Any, NamedTuple
 
 from bcdl.codec import VERSION, description, table, tensors, verdict, version1
 from bcdl.codec.coder import Coder, Decoder, Encoder
-from bcdl.codec.numbers import code_layers
+from bcdl.codec.numbers import code_layers, damaged
 from bcdl.codec.state import State
 from bcdl.errors import FormatError, require
 from bcdl.graph import limits
@@ -31,19 +34,26 @@ class Decoded(NamedTuple):
 def encode(model: Model) -> Encoded:
     coder = Encoder()
     _, layer_bytes = _code(coder, model)
-    content = _sealed(MAGIC + bytes([VERSION]) + coder.finish(), Check("unchecked"))
+    content = _sealed(chain([MAGIC, bytes([VERSION])], coder.pieces()), Check("unchecked"))
     limits.within("bytes", len(content), limits.MAX_FILE_BYTES)
     return Encoded(content, layer_bytes)
 
 
 def with_check(content: bytes, check: Check) -> bytes:
     """A file of this version, with this check in place of its own. The length stays."""
-    return _sealed(content[: -verdict.LENGTH - 4], check)
+    end = len(content) - verdict.LENGTH - 4
+    if content[end:-4] == verdict.encode(check):
+        return content
+    return _sealed([memoryview(content)[:end]], check)
 
 
-def _sealed(body: bytes, check: Check) -> bytes:
-    body += verdict.encode(check)
-    return body + zlib.crc32(body).to_bytes(4, "little")
+def _sealed(body: Iterable[bytes | memoryview], check: Check) -> bytes:
+    content, checksum = BytesIO(), 0  # which hands its bytes over without a copy
+    for piece in chain(body, [verdict.encode(check)]):
+        content.write(piece)
+        checksum = zlib.crc32(piece, checksum)
+    content.write(checksum.to_bytes(4, "little"))
+    return content.getvalue()
 
 
 def decode(content: bytes) -> Decoded:
@@ -56,18 +66,18 @@ def decode(content: bytes) -> Decoded:
             "Upgrade bcdl."
         )
     try:
-        body, checksum = content[:-4], int.from_bytes(content[-4:], "little")
+        body, checksum = memoryview(content)[:-4], int.from_bytes(content[-4:], "little")
         require(zlib.crc32(body) == checksum, "its checksum does not match")
         require(version, "its header is invalid")
         if version == 1:
-            return Decoded(*version1.decode(body[3:]))
+            return Decoded(*version1.decode(bytes(body[3:])))
         coder = Decoder(body[3:] if version == 2 else body[3 : -verdict.LENGTH], version)
         model, layer_bytes = _code(coder)
         coder.finish()
-        check = None if version == 2 else verdict.decode(body[-verdict.LENGTH :])
+        check = None if version == 2 else verdict.decode(bytes(body[-verdict.LENGTH :]))
         return Decoded(model, layer_bytes, check)
     except ValueError as error:
-        raise FormatError(f"It is damaged: {error}. Copy it again from its source.") from error
+        raise damaged(error) from error
 
 
 def _code(coder: Coder, model: Any = None) -> tuple[Model, list[int]]:

@@ -1,7 +1,9 @@
 """A layer's steps, biases and weights. Small layers get the context model, and large ones go in
 bulk."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
+from functools import partial
 from math import prod
 from typing import Any, TypeVar
 
@@ -10,15 +12,17 @@ import numpy as np
 from bcdl.codec import bulk
 from bcdl.codec.coder import Coder
 from bcdl.codec.contexts import code_matrix, code_tiles
-from bcdl.codec.grids import Grid
+from bcdl.codec.grids import Grid, Tiles
 from bcdl.codec.state import State
-from bcdl.errors import require
+from bcdl.errors import FormatError, require
 from bcdl.graph.limits import MAX_MAGNITUDE, within
+from bcdl.graph.ops import Shape
 from bcdl.graph.program import Program
 from bcdl.graph.steps import MAX_CODE, code_of, step_of
 from bcdl.graph.weights import Array, Weights
 
 MAX_MODELLED_WEIGHTS = 1 << 19
+MAX_LEVELS = 1 << 8
 # The context model codes about 300,000 decisions a second. Past this many, layers go in bulk.
 _DECISION_BUDGET = 400_000
 # It saves about 2% of its layers, which is not worth a second if they are this little of a file.
@@ -37,55 +41,96 @@ def blank(shape: tuple[int, ...], biases: int) -> Weights:
     return Weights(np.broadcast_to(np.int32(0), shape), zero, np.broadcast_to(zero, biases))
 
 
+def damaged(error: ValueError) -> FormatError:
+    return FormatError(f"It is damaged: {error}. Copy it again from its source.")
+
+
 def code_layers(coder: Coder, model: Model) -> tuple[Model, list[int]]:
-    """The model, and the bytes of each layer. A reader passes a model with blank weights."""
+    """The model, and the bytes of each layer. A reader passes a model with blank weights. Those of
+    a large state are decoded whenever they are read."""
     layers: dict[Any, Weights] = {key: layer.weights for key, layer in model.layers.items()}
     grids = {key: _grid(model, key) for key in layers}
-    sides, small = dict.fromkeys(layers, 1), set()
-    if coder.writes:
-        found = {key: grids[key].tiles_of(w.values) for key, w in layers.items()}
-        sides = {key: tiles.side for key, tiles in found.items()}
-        small = _modelled({key: found[key].gathered(w.values) for key, w in layers.items()})
+    sides, small = _planned(layers, grids) if coder.writes else (dict.fromkeys(layers, 1), set())
     has_blocks = isinstance(model, State) and coder.version >= 3
-    coded, layer_bytes, modelled = {}, [], 0
+    defers = isinstance(model, State) and model.is_large
+    decoded, layer_bytes, modelled = {}, [], 0
     for key, weights in layers.items():
         start = coder.spent
         usual, codes = _code_steps(coder, weights, key not in small)
         across = _code_blocks(coder, weights, len(codes)) if has_blocks else None
+        parts = 1 if across is None else across.shape[1]
+        levels, signs = _code_levels(coder, weights, parts) if has_blocks else ((), 1)
         bias = _code_bias(coder, key, weights, usual, key not in small)
         tiles, values = code_tiles(coder, grids[key], sides[key]), weights.values
         if coder.writes:
-            values = tiles.gathered(values)
+            values = tiles.gathered(
+                weights.indices(values) - len(levels) // 2 if levels else values
+            )
             within("a weight", max(int(values.max()), -int(values.min())), MAX_MAGNITUDE)
         elif tiles.side > 1:
             values = blank((len(values), len(tiles.grid.positions)), 0).values
+        block = None
         if coder.flag("modelled", key in small):
             modelled = within("context-coded weights", modelled + values.size, MAX_MODELLED_WEIGHTS)
             values = code_matrix(coder, key, values.reshape(len(values), -1), tiles.grid)
+        elif defers and not coder.writes:
+            bulk.check_length(block := coder.block(), values.shape)
         else:
             values = coder.in_bulk(values)
         # Only now: a few bytes can ask for a step for each weight, but cannot hold the weights.
         codes = codes if across is None else codes[:, None] + across
         within("a step's code", int(np.abs(codes).max()), MAX_CODE)
-        coded[key] = Weights(tiles.spread(values, weights.values.shape), step_of(codes), *bias)
         layer_bytes.append(coder.spent - start)
-    return model.with_weights(coded), layer_bytes
+        if coder.writes:
+            continue
+        step = step_of(codes.reshape(len(codes), -1) if levels else codes)
+        new = Weights(weights.values, step * signs, *bias, levels)
+        restored = partial(_restored, tiles, weights.shape, levels)
+        if block is None:
+            decoded[key] = replace(new, values=restored(values))
+        else:
+            decoded[key] = new.deferred(partial(_decoded, block, values.shape, restored))
+    return model.with_weights(decoded), layer_bytes
+
+
+def _restored(tiles: Tiles, shape: Shape, levels: tuple[int, ...], coded: Array) -> Array:
+    if levels:
+        places = coded + len(levels) // 2
+        require(0 <= places.min() <= places.max() < len(levels), "a weight is past its levels")
+        coded = np.array(levels, np.int32).take(places)
+    return tiles.spread(coded, shape)
+
+
+def _decoded(block: bytes | memoryview, shape: Shape, restored: Callable[[Array], Array]) -> Array:
+    try:
+        return restored(bulk.decode(block, shape))
+    except ValueError as error:
+        raise damaged(error) from error
 
 
 def _grid(model: Program | State, key: Any) -> Grid:
     if isinstance(model, Program):
         return Grid.of_layer(model, key)
-    return Grid.of_tensor(model.layers[key].weights.values.shape)
+    return Grid.of_tensor(model.layers[key].weights.shape)
 
 
-def _modelled(layers: Mapping[Hashable, Array]) -> set[Hashable]:
-    """The layers that get the context model: the cheapest first, while the budget lasts."""
-    nonzeros = {key: np.count_nonzero(values) for key, values in layers.items()}
-    decisions = {
-        key: values.size + 2 * int(np.frexp(values)[1].sum())  # two more for each bit of length
-        for key, values in layers.items()
-        if values.size <= _DECISION_BUDGET and not _is_smooth(values)
-    }
+def _planned(
+    layers: Mapping[Hashable, Weights], grids: Mapping[Hashable, Grid]
+) -> tuple[dict[Hashable, int], set[Hashable]]:
+    """The side of each layer's tiles, and the layers that get the context model."""
+    sides, nonzeros, decisions = {}, {}, {}
+    for key, weights in layers.items():
+        tiles = grids[key].tiles_of(values := weights.values)
+        values, sides[key] = tiles.gathered(values), tiles.side
+        nonzeros[key] = int(np.count_nonzero(values))
+        if values.size <= _DECISION_BUDGET and not _is_smooth(values):
+            # Two more for each bit of length.
+            decisions[key] = values.size + 2 * int(np.frexp(values)[1].sum())
+    return sides, _modelled(nonzeros, decisions)
+
+
+def _modelled(nonzeros: Mapping[Hashable, int], decisions: Mapping[Hashable, int]) -> set[Hashable]:
+    """The cheapest first, while the budget lasts."""
     order = sorted(decisions, key=decisions.__getitem__)
     spent = np.cumsum([decisions[key] for key in order])
     chosen = {key for key, total in zip(order, spent, strict=True) if total <= _DECISION_BUDGET}
@@ -102,8 +147,8 @@ def _is_smooth(values: Array) -> bool:
 
 def _code_steps(coder: Coder, weights: Weights, in_bulk: bool) -> tuple[int, Array]:
     """The layer's usual code, and that of its one step or of each row's first."""
-    count = len(weights.values) if coder.flag("row steps", len(weights.step) > 1) else 1
-    given = np.broadcast_to(code_of(weights.step.reshape(len(weights.step), -1)[:, 0]), count)
+    count = weights.shape[0] if coder.flag("row steps", len(weights.step) > 1) else 1
+    given = np.broadcast_to(code_of(abs(weights.step.reshape(len(weights.step), -1)[:, 0])), count)
     median = int(np.sort(given)[count // 2])
     usual = _USUAL_STEP_CODE + coder.integer("step", median - _USUAL_STEP_CODE)
     if count == 1:
@@ -113,15 +158,27 @@ def _code_steps(coder: Coder, weights: Weights, in_bulk: bool) -> tuple[int, Arr
 
 def _code_blocks(coder: Coder, weights: Weights, rows: int) -> Array | None:
     """How the code of each block of columns differs from its row's first, if a row has several."""
-    given = code_of(weights.step).reshape(len(weights.step), -1)
+    given = code_of(abs(weights.step)).reshape(len(weights.step), -1)
     count = coder.natural("blocks", given.shape[1] - 1) + 1
     if count == 1:
         return None
-    require(not weights.values[0].size % count, "its blocks do not divide a row")
+    require(not prod(weights.shape[1:]) % count, "its blocks do not divide a row")
     offsets = given - given[:, :1]
     if coder.flag("alike rows", bool((offsets == offsets[0]).all())):
         offsets, rows = offsets[:1], 1
     return coder.in_bulk(np.broadcast_to(offsets, (rows, count)))
+
+
+def _code_levels(coder: Coder, weights: Weights, parts: int) -> tuple[tuple[int, ...], Any]:
+    """The values that its weights may have, if they are listed, and then the signs of its steps."""
+    count = within("levels", coder.natural("levels", len(weights.levels)), MAX_LEVELS)
+    if not count:
+        return (), 1
+    levels = tuple(coder.integer("level", level) for level in weights.levels or [0] * count)
+    within("a weight", max(map(abs, levels)), MAX_MAGNITUDE)
+    negative = weights.step.reshape(len(weights.step), -1) < 0
+    negative = coder.in_bulk(np.broadcast_to(negative.astype(np.int32), (weights.shape[0], parts)))
+    return levels, np.where(negative, np.float32(-1), np.float32(1))
 
 
 def _code_bias(

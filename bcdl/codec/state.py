@@ -15,6 +15,7 @@ DTYPES = {
     **{"complex64": 8, "complex128": 16, "uint16": 2, "uint32": 4, "uint64": 8},
 }
 FLOATS = tuple(DTYPES)[:4]
+LARGE = 1 << 25  # weights; with more, only the tensors in use are held in full
 
 
 class Entry(NamedTuple):
@@ -53,6 +54,10 @@ class State:
     @property
     def entries(self) -> list[Entry]:
         return [*(entry for layer in self.layers.values() for entry in layer.entries), *self.exact]
+
+    @property
+    def is_large(self) -> bool:
+        return sum(layer.weights.size for layer in self.layers.values()) > LARGE
 
     def with_weights(self, weights: Mapping[str, Weights]) -> "State":
         changed = {key: self.layers[key]._replace(weights=new) for key, new in weights.items()}

@@ -48,8 +48,10 @@ def check(layers: Collection[Rounded], exact: Collection[Entry]) -> None:
     names = [name for entry in entries for name in entry.names]
     within("tensors", len(names), MAX_TENSORS)
     require(len(set(names)) == len(names), "a name stands twice")
-    within("weights", sum(prod(layer.weight.shape) for layer in layers), limits.MAX_WEIGHTS)
-    within("rows", sum(len(layer.weights.values) for layer in layers), MAX_ROWS)
+    within("weights", sum(prod(layer.weight.shape) for layer in layers), limits.MAX_STATE_WEIGHTS)
+    for layer in layers:
+        within("numbers in a tensor", layer.weights.size, limits.MAX_WEIGHTS)
+    within("rows", sum(layer.weights.shape[0] for layer in layers), MAX_ROWS)
     within("bytes kept exactly", sum(entry.nbytes for entry in exact), MAX_EXACT_BYTES)
 
 

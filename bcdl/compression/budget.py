@@ -63,6 +63,9 @@ class Budget:
     def encode(self, network: Network) -> Encoded:
         file = CompressedModel(self.limits.ranged(network).encode().content)
         decoded = network.with_stored(file.stored)
+        # A large file decodes a tensor whenever it is read, and evaluation reads each many times.
+        if deferred := {key: w for key, w in decoded.weights.items() if w.is_deferred}:
+            decoded = decoded.with_weights({key: decoded.stowed(w) for key, w in deferred.items()})
         return Encoded(network, file, decoded, self.limits.used(decoded, file.nbytes))
 
     def choose(self, files: Mapping[str, Encoded]) -> str:

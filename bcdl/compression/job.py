@@ -13,7 +13,7 @@ from bcdl.capture.calls import Inputs, as_array, outputs_for, tensors_in
 from bcdl.capture.lower import lower
 from bcdl.capture.output import Choice, keep_output
 from bcdl.capture.precision import in_float32
-from bcdl.capture.state import require_few_enough_weights
+from bcdl.capture.state import pageable, require_few_enough_weights
 from bcdl.compression.budget import Budget
 from bcdl.compression.data import Data
 from bcdl.compression.evaluate.criterion import Scoring
@@ -33,7 +33,7 @@ from bcdl.data.usual import measure_usual
 from bcdl.errors import BcdlError, require
 from bcdl.graph.limits import MAX_MAGNITUDE
 from bcdl.graph.program import Signature
-from bcdl.methods.convert import freeze
+from bcdl.methods.convert import freeze, frozen_copy
 
 _USUAL_SAMPLE = 10_000  # examples that the usual range of inputs is measured on
 
@@ -88,14 +88,16 @@ class Job:
     ) -> "Job":
         """Finds every mistake that can be found before the work. `example` is a batch on the
         device to work on, and `signature` says how its owner stores it."""
-        require_few_enough_weights(model)
+        if not settings.weights_only:
+            require_few_enough_weights(model)
         require(
             data or settings.max_error_increase is None,
             "max_error_increase is measured on validation data. Pass data or calibration too.",
         )
         device = next(tensors_in(example)).device
-        frozen = keep_output(freeze(model, prune=False), output)
-        original = in_float32(frozen, device)
+        frozen = frozen_copy(model, False, pageable(model) if settings.weights_only else ())
+        frozen = keep_output(frozen, output)
+        original = in_float32(frozen, device, pageable(frozen) if settings.weights_only else ())
         first = _first_output(original, example)
         steady = _is_near(first, _first_output(original, example))
         data = data and data.for_outputs(first[0].numel() if first.dim() and len(first) else 1)
@@ -139,6 +141,11 @@ class Job:
     @property
     def evaluator(self) -> Evaluator | None:
         return self.budget.evaluator
+
+    @property
+    def journal(self) -> Path | None:
+        """The folder in which a long calibration keeps what it has done."""
+        return self.checkpoint and self.checkpoint.with_name("calibration.partial")
 
     @property
     def train(self) -> Source | None:

@@ -4,11 +4,12 @@
 one back. Each quantised one is encoded, and the budget keeps the best of those files.
 """
 
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from bcdl.codec.file import with_check
+from bcdl.codec.file import decode, with_check
 from bcdl.compression.budget import Encoded
 from bcdl.compression.calibrate.calibration import calibrate
 from bcdl.compression.finetune.polish import polish
@@ -90,6 +91,8 @@ def run(job: Job, say: Callable[[str], None] = print) -> Result:
         if network.is_quantised:
             files[stage.name] = _checked(job, job.budget.encode(network))
 
+    if job.journal:
+        shutil.rmtree(job.journal, ignore_errors=True)
     chosen = job.budget.choose(files)
     if "tuned" in files and chosen != "tuned":
         job.notes += job.budget.passed_over(files["tuned"], files[chosen], chosen)
@@ -113,6 +116,8 @@ def _checked(job: Job, encoded: Encoded) -> Encoded:
     file = encoded.file
     file.check = job.evaluator.check(encoded.decoded) if job.evaluator else Check("unchecked")
     file.content = with_check(file.content, file.check)
+    if file.weights_only and file.state.is_large:  # its tensors still point into the old bytes
+        file.stored = decode(file.content).model
     return encoded
 
 

@@ -6,14 +6,15 @@ from bcdl.errors import require
 from bcdl.graph.ops.base import Cost
 from bcdl.graph.program import Program
 
-MAX_FILE_BYTES = 1 << 31
+MAX_FILE_BYTES = 1 << 37
 MAX_OPS = 1 << 12
 MAX_RANK = 8
 MAX_CHANNELS = 1 << 20
 MAX_SIDE = 1 << 20
 MAX_NAME_BYTES = 1 << 20
 MAX_ENTRIES = 1 << 21
-MAX_WEIGHTS = 1 << 30
+MAX_WEIGHTS = 1 << 30  # of a graph, or of one tensor
+MAX_STATE_WEIGHTS = 1 << 37  # of a weights-only file, which is read a tensor at a time
 MAX_MAGNITUDE = (1 << 15) - 1
 MAX_WORKING_FLOATS = 1 << 28
 MAX_MOVED_FLOATS = 1 << 34

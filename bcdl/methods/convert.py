@@ -135,8 +135,12 @@ def freeze(model: nn.Module, *, prune: bool = True) -> nn.Module:
         prune: Whether to zero whatever has reached its method's threshold. Without, the copy gives
             what `model` gives in evaluation.
     """
-    model = unwrap(model)
-    replacements: dict[int, Any] = {}
+    return frozen_copy(model, prune)
+
+
+def frozen_copy(model: nn.Module, prune: bool, shared: Iterable[Tensor] = ()) -> nn.Module:
+    """It uses the memory of the `shared` parameters, and so must never change those."""
+    model, replacements = unwrap(model), dict[int, Any]()
     for layer in noisy_layers(model).values():
         plain = replacements[id(layer)] = layer.frozen()
         posterior = layer.posterior()
@@ -147,6 +151,7 @@ def freeze(model: nn.Module, *, prune: bool = True) -> nn.Module:
             # Every module that shares this parameter then gets the same copy.
             if source is not None and torch.equal(mean, source):
                 setattr(plain, key, replacements.setdefault(id(source), mean))
+    replacements = {id(x): nn.Parameter(x.detach(), x.requires_grad) for x in shared} | replacements
     frozen = copy_of(model, replacements).eval()
     for module in frozen.modules():
         remove_pre_hook(module, _refuse_direct_reads)

@@ -8,18 +8,12 @@ from math import e, log2, prod
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from bcdl.methods.products import Product, widened
-from bcdl.torch_internals import onednn_linear
+from bcdl.methods.products import Product, fast_linear, widened
 
 _MIN_VARIANCE = 1e-12  # the root has no gradient at 0, which an all-zero input reaches
 _FRESH_SHARE = 16
-_ONEDNN = (
-    torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-)
-_ONEDNN_MULTIPLY_ADDS = 1_500_000  # below this, a call's set-up costs more than it saves
 
 
 def noise_like(x: Tensor) -> Tensor:
@@ -90,21 +84,6 @@ def _recorded(slope: Tensor, variance: Tensor) -> Tensor:
     return slope * (std.detach() / std)
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` of matrices. On AMD, only oneDNN uses AVX-512 for it, and that has no gradient."""
-    large = x.numel() * len(weight) >= _ONEDNN_MULTIPLY_ADDS
-    suits = _ONEDNN and large and x.is_cpu and x.dtype == torch.float32
-    if suits and not (torch.is_grad_enabled() or _overlaps(x) or _overlaps(weight)):
-        return onednn_linear(x, weight, bias)
-    return F.linear(x, weight, bias)
-
-
-def _overlaps(matrix: Tensor) -> bool:
-    """Whether entries may share memory, as after `expand` or `unfold`. oneDNN forbids that."""
-    (inner, length), (outer, _) = sorted(zip(matrix.stride(), matrix.shape, strict=True))
-    return inner == 0 or outer < inner * length
-
-
 class _Dense(torch.autograd.Function):
     """`gaussian_product` of matrices as one node, whose temporaries can be overwritten."""
 
@@ -120,9 +99,9 @@ class _Dense(torch.autograd.Function):
     ) -> Tensor:
         squares, given = x * x, (variance, bias_variance)
         variances = _exps(*given) if logs else given
-        std = _linear(squares, *variances).clamp_min_(_MIN_VARIANCE).sqrt_()
+        std = fast_linear(squares, *variances).clamp_min_(_MIN_VARIANCE).sqrt_()
         noise = noise_like(std)
-        out = _linear(x, mean, bias).addcmul_(std, noise)
+        out = fast_linear(x, mean, bias).addcmul_(std, noise)
         slope = torch.div(noise, std.add_(std), out=std)  # of the output, in its variance
         ctx.logs = logs
         ctx.save_for_backward(x, squares, mean, slope, *variances, *given)
@@ -134,17 +113,17 @@ class _Dense(torch.autograd.Function):
         if torch.is_grad_enabled():
             squares = x * x
             variance, bias_variance = _exps(*given) if ctx.logs else given
-            slope = _recorded(slope, _linear(squares, variance, bias_variance))
+            slope = _recorded(slope, fast_linear(squares, variance, bias_variance))
         spread, needed = grad * slope, ctx.needs_input_grad
         to_x = to_bias_variance = None
         if needed[0]:
-            to_x = _linear(grad, mean.T).addcmul_(_linear(spread, variance.T), x, value=2)
-        to_variance = _linear(spread.T, squares.T)
+            to_x = fast_linear(grad, mean.T).addcmul_(fast_linear(spread, variance.T), x, value=2)
+        to_variance = fast_linear(spread.T, squares.T)
         if needed[4]:
             to_bias_variance = spread.sum(0).mul_(bias_variance) if ctx.logs else spread.sum(0)
         return (
             to_x,
-            _linear(grad.T, x.T),
+            fast_linear(grad.T, x.T),
             to_variance.mul_(variance) if ctx.logs else to_variance,
             grad.sum(0) if needed[3] else None,
             to_bias_variance,

@@ -7,9 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bcdl.torch_internals import margins_of
+from bcdl.torch_internals import margins_of, onednn_linear
 
 Plain = nn.Linear | nn.Conv1d | nn.Conv2d
+
+_ONEDNN = (
+    torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+)
+_ONEDNN_MULTIPLY_ADDS = 1_500_000  # below this, a call's set-up costs more than it saves
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,21 @@ def conv2d(
     if weight.shape[2:] == (1, 1) and stride != (1, 1) and padding in (0, (0, 0), "valid"):
         x, stride = x[..., :: stride[0], :: stride[1]], (1, 1)
     return F.conv2d(x, weight, bias, stride, padding, dilation, groups)
+
+
+def fast_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` of matrices. On AMD, only oneDNN uses AVX-512 for it, and that has no gradient."""
+    large = x.numel() * len(weight) >= _ONEDNN_MULTIPLY_ADDS
+    suits = _ONEDNN and large and x.is_cpu and x.dtype == torch.float32
+    if suits and not (torch.is_grad_enabled() or _overlaps(x) or _overlaps(weight)):
+        return onednn_linear(x, weight, bias)
+    return F.linear(x, weight, bias)
+
+
+def _overlaps(matrix: Tensor) -> bool:
+    """Whether entries may share memory, as after `expand` or `unfold`. oneDNN forbids that."""
+    (inner, length), (outer, _) = sorted(zip(matrix.stride(), matrix.shape, strict=True))
+    return inner == 0 or outer < inner * length
 
 
 def widened(x: Tensor) -> Tensor:

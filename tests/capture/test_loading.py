@@ -150,7 +150,7 @@ def huge(rows, columns):
 
 @pytest.mark.parametrize("capture", [state_of, lambda model: lower(model, torch.zeros(1, 1 << 20))])
 def test_too_many_weights_are_refused_before_any_copy(capture):
-    with pytest.raises(bcdl.BcdlError, match=re.escape(f"has {1 << 40:,} weights")):
+    with pytest.raises(bcdl.BcdlError, match=re.escape(f"{1 << 40:,}")):
         capture(huge(1 << 20, 1 << 20))
 
 

@@ -18,7 +18,9 @@ from scipy.stats import norm
 from bcdl import BcdlError
 from bcdl.codec import ans, bulk, bulk_stream, numbers
 from bcdl.codec.bulk_stream import Writer
+from bcdl.codec.grids import Grid
 from bcdl.codec.version1 import LaneDecoder
+from bcdl.graph.weights import Weights
 
 TESTS = Path(__file__).parents[1]
 fuzz = SimpleNamespace(**runpy.run_path(str(TESTS.parent / "scripts/fuzz.py")))
@@ -162,7 +164,8 @@ def test_a_large_matrix_gives_up_a_few_bytes_for_fewer_groups(monkeypatch):
 
 def test_which_layers_get_the_context_model():
     def modelled(*arrays):
-        return numbers._modelled(dict(enumerate(arrays)))
+        layers = {n: Weights.of(values, np.zeros(0)) for n, values in enumerate(arrays)}
+        return numbers._planned(layers, {n: Grid.of_tensor(w.shape) for n, w in layers.items()})[1]
 
     small, large = whole(noise(30, 40)), np.ones((700, 700), np.int32)
     rough, smooth = whole(noise(32, 32, 3, 3)), filters(32, 32)

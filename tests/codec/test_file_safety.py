@@ -33,7 +33,7 @@ def tiny():
 @pytest.fixture(params=["modelled", "bulk"])
 def content(request, monkeypatch):
     if request.param == "bulk":
-        monkeypatch.setattr(numbers, "_modelled", lambda layers: set())
+        monkeypatch.setattr(numbers, "_modelled", lambda *_: set())
     return file.encode(tiny()).content
 
 
@@ -195,6 +195,7 @@ def test_forged_counts_of_blocks_allocate_nothing(blocks, message, alike):
         coder.natural("blocks", blocks - 1)
         coder.flag("alike rows", alike)
         coder.in_bulk(np.zeros((1, 1 << 12), np.int32))  # which is valid if the rows are alike
+        coder.natural("levels", 0)
         coder.flag("modelled", False)
         coder.in_bulk(np.zeros((1, 1), np.int32))
 

@@ -262,14 +262,6 @@ def test_an_interrupted_lockstep_unwinds_every_pass():
     assert not torch.overrides.has_torch_function((batches[0],))
 
 
-@torch.no_grad()
-def test_lockstep_drops_the_batches_that_memory_does_not_hold(monkeypatch):
-    monkeypatch.setattr(lockstep, "_MOST_BYTES", 3 * 4 * 240)  # three pairs of input and output
-    model, batches = Residual(), torch.randn(9, 10, 6)
-    layers = lockstep.layers(runner_of(model), runner_of(model), batches, runner_of(model).slots)
-    assert [list(stops) for _, stops in layers] == [[0, 1, 2], [0, 1], [0, 1]]
-
-
 @pytest.mark.parametrize("heeds_mask", [True, False])
 def test_padding_is_dropped_only_if_the_model_ignores_it(heeds_mask):
     class Bag(nn.Embedding):

@@ -9,8 +9,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import bcdl
-from bcdl.compression.calibrate import calibration, fisher
-from bcdl.compression.quantize import laplace
+from bcdl.compression.quantize import laplace, layer
 
 pytestmark = pytest.mark.filterwarnings("ignore:Unchecked", "ignore:The file is much worse")
 
@@ -259,7 +258,7 @@ def test_so_do_the_channels_of_a_signal(kind):
 
 
 def test_a_very_wide_layer_gets_error_feedback(monkeypatch):
-    for module in (calibration, fisher, laplace):
+    for module in (layer, laplace):
         monkeypatch.setattr(module, "MAX_COLUMNS", 128)
     model, x = nn.Linear(160, 8), torch.randn(512, 160).cumsum(1)
     x = x - x.mean(1, keepdim=True)

@@ -88,8 +88,8 @@ def test_the_quick_exponential_is_close_for_any_log_variance():
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("stride", [1, 2])
 def test_onednn_products_give_the_plain_values_and_gradients(stride, drawn, monkeypatch):
-    monkeypatch.setattr(gaussian, "_ONEDNN", True)
-    monkeypatch.setattr(gaussian, "_ONEDNN_MULTIPLY_ADDS", 1)
+    monkeypatch.setattr("bcdl.methods.products._ONEDNN", True)
+    monkeypatch.setattr("bcdl.methods.products._ONEDNN_MULTIPLY_ADDS", 1)
     monkeypatch.setattr(gaussian, "F", None)  # so that no product can take the default path
     plain, x = nn.Linear(19, 7), torch.randn(5, 19 * stride)[:, ::stride]
     moments = (plain.weight, torch.rand_like(plain.weight), plain.bias, torch.rand_like(plain.bias))
@@ -107,8 +107,8 @@ def test_overlapping_inputs_and_gradients_never_reach_onednn(strides, drawn, mon
         seen.extend((x, weight))
         return onednn(x, weight, *rest)
 
-    monkeypatch.setattr(gaussian, "_ONEDNN", True)
-    monkeypatch.setattr(gaussian, "_ONEDNN_MULTIPLY_ADDS", 1)
+    monkeypatch.setattr("bcdl.methods.products._ONEDNN", True)
+    monkeypatch.setattr("bcdl.methods.products._ONEDNN_MULTIPLY_ADDS", 1)
     monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", record)
     plain, x = nn.Linear(19, 7), torch.randn(40).as_strided((5, 19), strides).requires_grad_()
     moments = (plain.weight, torch.rand_like(plain.weight), plain.bias, torch.rand_like(plain.bias))

@@ -1,27 +1,31 @@
 """Measures a model once, and then refits and rounds its network in one pass for any price."""
 
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from itertools import chain
+from pathlib import Path
 
 import numpy as np
 import torch
 
-from bcdl.capture.calls import Inputs, as_array
+from bcdl import __version__
+from bcdl.capture.calls import Inputs, as_array, tensors_in
 from bcdl.compression.calibrate import lockstep
 from bcdl.compression.calibrate.batches import regrouped
-from bcdl.compression.calibrate.fisher import measure
+from bcdl.compression.calibrate.fisher import Effect, measure
 from bcdl.compression.calibrate.forecast import Forecast, Steering
+from bcdl.compression.calibrate.journal import Journal
 from bcdl.compression.calibrate.probes import Probes
 from bcdl.compression.calibrate.refit import refit
-from bcdl.compression.calibrate.uses import held
 from bcdl.compression.evaluate.criterion import Criterion
 from bcdl.compression.job import Job
 from bcdl.compression.network.base import Key, Network, Runner
+from bcdl.compression.quantize.blocks import Blocks
 from bcdl.compression.quantize.curvature import typical
 from bcdl.compression.quantize.laplace import rounded
-from bcdl.compression.quantize.layer import MAX_COLUMNS, Layer, damp
+from bcdl.compression.quantize.layer import Layer, damp, widest
 from bcdl.compression.search import search
 from bcdl.graph.limits import MAX_MAGNITUDE
 from bcdl.graph.weights import Weights
@@ -49,7 +53,13 @@ def calibrate(job: Job, network: Network) -> Network:
     size = min(examples.batch_size, _LARGEST_BATCH, -(-len(examples) // _FEWEST_BATCHES))
     batches = (inputs for inputs, _ in examples.batches(size))
     calibration = Calibration(
-        network, job.dense, batches, job.evaluator.criterion, job.seed, job.limit
+        network,
+        job.dense,
+        batches,
+        job.evaluator.criterion,
+        job.seed,
+        job.limit,
+        folder=job.journal,
     )
     if unreached := [network.origin(key).name for key in calibration.unreached]:
         job.notes.append(
@@ -65,7 +75,8 @@ def calibrate(job: Job, network: Network) -> Network:
 
 class Calibration:
     """`model` has the shapes of `network`. Results have integers within ±limit, and are shrunk. A
-    price is in nats of divergence for each nat of the file."""
+    price is in nats of divergence for each nat of the file. Layers in `blocks` have that grid. What
+    a long calibration has done is kept in `folder`, and is not done again."""
 
     @torch.no_grad()
     def __init__(
@@ -76,15 +87,26 @@ class Calibration:
         criterion: Criterion,
         seed: int = 0,
         limit: int = MAX_MAGNITUDE,
+        blocks: Mapping[Key, Blocks] | None = None,
+        folder: Path | None = None,
     ) -> None:
-        self.network, self.seed, self.limit = network, seed, limit
+        self.network, self.seed, self.limit, self.blocks = network, seed, limit, blocks or {}
         self.device = torch.as_tensor(criterion.losses[0].variances).device
-        self._size = sum(weights.values.size for weights in network.weights.values())
+        self._size = sum(weights.size for weights in network.weights.values())
         self.is_large = self._size > _LARGE
-        self._exact = model.runner(self.device)
+        self._exact = model.lean_runner(self.device)
         self._batches = regrouped(list(batches), self._exact)
-        probes = Probes(self._exact, self._batches, criterion)
-        self._effects = measure(self._exact, network.lookups, self._batches, probes, seed)
+        layers = chain(*(each.weights.values() for each in dict.fromkeys((model, network))))
+        inputs = (as_array(tensor) for tensor in tensors_in(self._batches))
+        arrays = chain(inputs, (x for each in layers for x in (each.values, each.step, each.bias)))
+        facts = __version__, seed, limit, self.blocks, criterion.task
+        self._journal = Journal(folder if self.is_large else None).given(arrays, *facts)
+
+        def measured() -> dict[Key, Effect]:
+            probes = Probes(self._exact, self._batches, criterion)
+            return measure(self._exact, network.lookups, self._batches, probes, seed)
+
+        self._effects = self._journal.effects(self._exact, measured)
         self.unreached = [key for key, x in self._effects.items() if not x.reached]
         self._forecast = Forecast(limit)
         for key, effect in self._effects.items():
@@ -116,39 +138,47 @@ class Calibration:
 
     @torch.no_grad()
     def _pass(self, choose: Chooser) -> Network:
-        runner, done = self.network.runner(self.device), {}
+        runner, done = self.network.lean_runner(self.device), {}
+        journal = self._journal.given(())
         with progress(None, "Rounding", self._size, "weight") as bar:
             bar.unit_scale = True
             with closing(self._layers(runner)) as layers:
                 for key, layer in layers:
-                    new = done[key] = choose(key, partial(self._round, key, layer))
-                    for memory, array in zip(held(runner, key), (new.real, new.bias), strict=True):
-                        memory.copy_(torch.from_numpy(array))
-                    bar.update(new.values.size)
+                    at = partial(self._round, journal, key, cache(layer))
+                    done[key] = self.network.stowed(choose(key, at))
+                    del at, layer  # before the next one takes as much
+                    runner.load(key, done[key])
+                    bar.update(done[key].size)
         return self.network.with_weights(done).shrunk()
 
-    def _layers(self, runner: Runner) -> Generator[tuple[Key, Layer]]:
+    def _layers(self, runner: Runner) -> Generator[tuple[Key, Callable[[], Layer]]]:
         """Those that cannot be refitted come first, so that the others make up for them too. Each
         is refitted to what `runner` holds by then."""
         pending = [key for key, effect in self._effects.items() if effect.emphasis]
-        yield from ((key, self._sketched(key)) for key in self._effects if key not in pending)
-        generator = torch.Generator().manual_seed(self.seed)
+        yield from (
+            (key, partial(self._sketched, key)) for key in self._effects if key not in pending
+        )
         with closing(lockstep.layers(runner, self._exact, self._batches, pending)) as layers:
             for key, stops in layers:
                 pending.remove(key)
-                emphasis = self._effects[key].emphasis
-                yield key, refit(self._layer(key), stops, emphasis, generator)
-        yield from ((key, self._sketched(key)) for key in pending)  # no longer reached
+                yield key, partial(self._refitted, key, stops, self.seed + len(pending))
+        yield from ((key, partial(self._sketched, key)) for key in pending)  # no longer reached
+
+    def _refitted(self, key: Key, stops: lockstep.Stops, seed: int) -> Layer:
+        generator = torch.Generator().manual_seed(seed)  # its own, as a resumed pass skips some
+        return refit(self._layer(key), stops, self._effects[key].emphasis, generator)
 
     def _layer(self, key: Key) -> Layer:
         old, effect, scales = self.network.weights[key], self._effects[key], self._scales(key)
         weight, bias = (torch.tensor(x, dtype=torch.float32) for x in (old.real, old.bias))
-        weight, bias = weight.flatten(1).to(self.device), bias.to(self.device)
+        weight, bias = weight.flatten(1).contiguous().to(self.device), bias.to(self.device)
         weight = weight if scales is None else weight / scales
+        layer = Layer(weight, bias, effect.rows, effect.bias, coarsest=effect.coarsest)
+        if key in self.blocks:
+            return replace(layer, blocks=self.blocks[key])
         kept = weight != 0
         lacks_rows = key not in self.network.lookups and not kept.any(1).all()
         pruned = lacks_rows or int(kept.sum()) <= (1 - _PRUNED) * kept.numel()
-        layer = Layer(weight, bias, effect.rows, effect.bias, coarsest=effect.coarsest)
         return replace(layer, kept=kept) if pruned else layer
 
     def _scales(self, key: Key) -> torch.Tensor | None:
@@ -159,24 +189,30 @@ class Calibration:
         layer, effect = self._layer(key), self._effects[key]
         if (columns := effect.columns) is None:
             return layer
-        if len(columns.rest) > MAX_COLUMNS:
+        if len(columns.rest) > widest(self._size):
             return replace(layer, wide=columns.plus(effect.doubt * typical(columns.diagonal)))
         return replace(layer, columns=damp(columns.dense()[None], effect.doubt, layer.density))
 
-    def _round(self, key: Key, layer: Layer, price: float) -> Weights:
+    def _round(
+        self, journal: Journal, key: Key, layer: Callable[[], Layer], price: float
+    ) -> Weights:
+        return journal.weights(key, price, lambda: self._rounded(key, layer(), price))
+
+    def _rounded(self, key: Key, layer: Layer, price: float) -> Weights:
         paths = 1 if self.is_large else _PATHS
         values, steps, bias, bias_step = rounded(layer, price, self.limit, paths)
         old = self.network.weights[key]
         if (scales := self._scales(key)) is not None:
             steps = torch.outer(steps, scales[:: old.block[1]])
-        whole = values.to("cpu", torch.int32).numpy().reshape(old.values.shape)
-        return Weights(whole, as_array(steps), as_array(bias), bias_step)
+        whole = values.to("cpu", torch.int32).numpy().reshape(old.shape)
+        levels = layer.blocks.levels if layer.blocks else ()
+        return Weights(whole, as_array(steps), as_array(bias), bias_step, levels)
 
     def _overhead(self) -> int:
         """The bytes of the file that are no layer's."""
         zero, one = np.int32(0), np.ones(1, np.float32)
         empty = {
-            key: Weights(np.full(old.values.shape, zero), one, 0 * old.bias, 1.0)
+            key: Weights(np.broadcast_to(zero, old.shape), one, 0 * old.bias, 1.0)
             for key, old in self.network.weights.items()
         }
         content, layer_bytes = self.network.with_weights(empty).shrunk().encode()

@@ -9,7 +9,7 @@ g runs along the columns. The uses of a tied tensor add up.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from math import ceil
+from math import ceil, prod
 from typing import Any
 
 import torch
@@ -17,12 +17,14 @@ from torch import Tensor
 
 from bcdl.capture.calls import Inputs
 from bcdl.compression.calibrate.probes import Probes
+from bcdl.compression.calibrate.spill import saving_to
 from bcdl.compression.calibrate.uses import Function, Recogniser, Use, held
 from bcdl.compression.network.base import Key, Runner
 from bcdl.compression.quantize.curvature import TINY, Curvature, Sketch, typical
-from bcdl.compression.quantize.layer import MAX_COLUMNS
+from bcdl.compression.quantize.layer import widest
 from bcdl.errors import BcdlError
 from bcdl.progress import progress
+from bcdl.scratch import Scratch
 from bcdl.torch_internals import Intercept
 
 _LEAST_PROBES, _LEAST_PROBED_ROWS, _MOST_REPEATS = 4, 256, 16
@@ -38,6 +40,7 @@ _UNSEEN = 0.05  # of a rare token's curvature is the least that an unseen token 
 # Other texts favour other words. So each row of a head that scores a vocabulary also gets a
 # multiple of the mean curvature of the rarer ones, which are this share of all.
 _OTHER_TOPICS, _RARER = 2, 0.9
+_MANY_WORDS = 8192  # a head for more is not refitted, which would take every batch's logits at once
 # Steps, as shares of a row's root mean square, where the gradients tell too little: for what other
 # inputs may need far more than these did, and for a layer that only decides, as a router does.
 _UNREACHED_STEP, _DECIDING_STEP = 1 / 8, 1 / 64  # about 5 and 8 bits a weight
@@ -82,11 +85,13 @@ def doubt(shares: Tensor, columns: int) -> float:
 class _Tally:
     """One tensor's sums."""
 
-    def __init__(self, weight: Tensor, is_table: bool, generator: torch.Generator) -> None:
-        count, self.width, device = len(weight), weight[0].numel(), weight.device
+    def __init__(
+        self, weight: Tensor, is_table: bool, generator: torch.Generator, scratch: Scratch | None
+    ) -> None:
+        count, self.width, device = len(weight), prod(weight.shape[1:]), weight.device
         self.generator = generator
-        self.rows = Sketch(count, 0 if is_table else _RANK, device)
-        self.columns = Sketch(self.width, _RANK, device)
+        self.rows = Sketch(count, 0 if is_table else _RANK, device, scratch)
+        self.columns = Sketch(self.width, _RANK, device, scratch)
         self.looked_up, self.visits, self.unseen = torch.zeros(3, count, device=device)
         self.bias = torch.zeros((), device=device)
         self.total, self.tempered = torch.zeros(2, device=device)  # R's trace, and the sketch's
@@ -103,7 +108,7 @@ class _Tally:
             return
         tempered = strength**_TEMPER
         chosen, share = sample(tempered, tempered.sum() / _SKETCHED_POSITIONS, self.generator)
-        gradient = gradient[chosen].mul_((share / strength[chosen]).sqrt()[:, None])
+        gradient = gradient.index_select(0, chosen).mul_((share / strength[chosen]).sqrt()[:, None])
         if use.is_lookup:
             tokens = use.arguments["input"].flatten()
             self.looked_up.index_add_(0, tokens, strength)
@@ -135,11 +140,21 @@ class _Tally:
         coarsest = torch.where(self._unreached(weights), _UNREACHED_STEP, torch.inf)
         if not (moves := bool(rows.diagonal.any())):
             coarsest[:] = _DECIDING_STEP if self.called else _UNREACHED_STEP
-        effect = Effect(rows, None, {}, 0, bias, coarsest, reached=moves or self.called)
+        effect = Effect(
+            rows.stowed(self.rows.scratch),
+            None,
+            {},
+            0,
+            bias,
+            coarsest,
+            reached=moves or self.called,
+        )
         if not trace or self.unseen.any():
             return effect
-        effect = replace(effect, columns=self.columns.curvature().scaled(1 / trace))
-        if not self.refittable or self.width > MAX_COLUMNS:
+        columns = self.columns.curvature().scaled(1 / trace)
+        effect = replace(effect, columns=columns.stowed(self.columns.scratch))
+        scores_words = len(self.unseen) == vocabulary > _MANY_WORDS
+        if not self.refittable or self.width > widest(weights) or scores_words:
             return replace(effect, doubt=_SKETCH_RIDGE)
         emphasis = {batch: strength**_EMPHASIS for batch, strength in self.strengths.items()}
         ridge = doubt(torch.cat(list(emphasis.values())), self.width)
@@ -199,7 +214,10 @@ def measure(
 ) -> dict[Key, Effect]:
     """One pass forwards and backwards. A few inputs are probed several times."""
     recognise, generator = Recogniser(runner), torch.Generator().manual_seed(seed)
-    tallies = {key: _Tally(held(runner, key)[0], key in tables, generator) for key in runner.slots}
+    tallies = {
+        key: _Tally(held(runner, key)[0], key in tables, generator, runner.scratch)
+        for key in runner.slots
+    }
     weights = {key: getattr(*slot.weight[0]) for key, slot in runner.slots.items()}
     biases = {key: getattr(*slot.bias[0]) for key, slot in runner.slots.items() if slot.bias}
     leaves = [*weights.values(), *biases.values()]
@@ -209,7 +227,7 @@ def measure(
             tally.calls = 0
         anchors: list[Tensor] = []
         with torch.enable_grad():
-            with _tapped(recognise, tallies, batch, anchors):
+            with _tapped(recognise, tallies, batch, anchors), saving_to(runner.scratch):
                 outputs = runner(batches[batch])
             rows = probes.rows(outputs, batches[batch])
             count, drawn = len(rows[0]), probes.draw(rows, generator)

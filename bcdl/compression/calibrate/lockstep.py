@@ -2,7 +2,8 @@
 
 Running the model again for each layer would take time quadratic in its depth. Here each batch's
 forward pass is a coroutine that waits just after a layer, so the whole costs one pass, and no
-more memory than the activations that are alive at that point.
+more memory than the activations that are alive at that point. Those of batches that memory has no
+room for wait on disk.
 
 The rounded model takes the exact one's discrete decisions, such as the experts that a token goes
 to, so that a row of one's activations is the same example's as the other's.
@@ -10,22 +11,24 @@ to, so that a row of one's activations is the same example's as the other's.
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
+from weakref import WeakSet
 
 import torch
 import torch.nn.functional as F
 from greenlet import greenlet
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
-from bcdl.capture.calls import Inputs, tensors_in
+from bcdl.capture.calls import Inputs, map_tensors, tensors_in
 from bcdl.compression.calibrate.modes import Modes, kept
+from bcdl.compression.calibrate.spill import Spill, room, storages_in
 from bcdl.compression.calibrate.uses import Function, Recogniser, Use, address
 from bcdl.compression.network.base import Key, Runner
 
-_MOST_BYTES = 3 << 29  # of activations. Batches past this are dropped as the pass goes
+_MOST_BYTES = 3 << 28  # of activations
 _ADDITIONS = (torch.add, Tensor.add, Tensor.add_)
 _UNCHANGING = (F.dropout, Tensor.view, Tensor.size, Tensor.dim)  # in evaluation mode
 
@@ -54,13 +57,14 @@ class _Stream(TorchFunctionMode):
         pending: set[Key],
         decisions: deque[Tensor],
         follows: bool,
+        spill: Spill,
     ) -> None:
         super().__init__()
         self.recognise, self.pending = recognise, pending
-        self.decisions, self.follows = decisions, follows
+        self.decisions, self.follows, self.spill = decisions, follows, spill
         self.stop: Stop | None = None
         self._call: Callable[[], Tensor] | None = None
-        self._made: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        self.made: WeakSet[UntypedStorage] = WeakSet()  # and still holds
         self.coroutine = greenlet(partial(self._run, runner, inputs))
 
     def _run(self, runner: Runner, inputs: Inputs) -> None:
@@ -76,9 +80,10 @@ class _Stream(TorchFunctionMode):
             self.stop = self.stop._replace(added=_other_term(self.stop.output, *args))
         if function not in _UNCHANGING and function.__name__ != "__get__":
             self._wait()
+        given = storages_in((args, kwargs))
+        self.spill.back(given)  # the module may have kept a tensor that another stream made
         output = function(*args, **kwargs)
-        if isinstance(output, Tensor) and address(output) and not self.recognise.is_weight(output):
-            self._made[id(output)] = output
+        self.made.update(storages_in(output) - given)
         if args and isinstance(args[0], Tensor) and args[0].is_floating_point():
             for decision in tensors_in(output):
                 if not decision.is_floating_point() and address(decision):
@@ -105,23 +110,27 @@ class _Stream(TorchFunctionMode):
 
     @property
     def nbytes(self) -> int:
-        """Of the tensors that it has made and still holds."""
-        storages = (tensor.untyped_storage() for tensor in self._made.values())
-        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+        return sum(storage.nbytes() for storage in self.made)
 
     def advance(self) -> None:
         """To the next layer that is pending, unless it is at one."""
         if not self.coroutine.dead and not (self.stop and self.stop.use.key in self.pending):
+            self.spill.back(self.made)
             with kept():
                 self.coroutine.switch()
 
     def close(self) -> None:
+        self.spill.back(self.made)
         with kept():
             self.coroutine.throw()  # which unwinds it
         self.stop = self._call = None
 
     def at(self, key: Key) -> Stop | None:
-        return self.stop if self.stop and self.stop.use.key == key else None
+        if not self.stop or self.stop.use.key != key:
+            return None
+        use, *tensors = self.stop
+        arguments, tensors = map_tensors(self.spill.readable, (use.arguments, tensors))
+        return Stop(replace(use, arguments=arguments), *tensors)
 
 
 def _other_term(output: Tensor, *terms: Any) -> Tensor | None:
@@ -137,12 +146,13 @@ def layers(
 ) -> Generator[tuple[Key, Stops]]:
     """Those of `keys` that the batches reach, in that order. The caller writes each layer's new
     weights into `rounded`'s memory, and the rounded pass goes on from what those give."""
-    pending, decisions = set(keys), [deque[Tensor]() for _ in batches]
+    pending, decisions, spill = set(keys), [deque[Tensor]() for _ in batches], Spill()
+    most = room(next(tensors_in(batches)).device, _MOST_BYTES)
 
     def streams(runner: Runner) -> dict[int, _Stream]:
         recognise, follows = Recogniser(runner), runner is rounded
         return {
-            n: _Stream(runner, recognise, x, pending, decisions[n], follows)
+            n: _Stream(runner, recognise, x, pending, decisions[n], follows, spill)
             for n, x in enumerate(batches)
         }
 
@@ -152,8 +162,10 @@ def layers(
             nbytes = 0
             for pair in zip(theirs.values(), ours.values(), strict=True):
                 for stream in pair:
-                    stream.advance() if nbytes < _MOST_BYTES else stream.close()
-                nbytes += sum(stream.nbytes for stream in pair)
+                    stream.advance()
+                    if nbytes + stream.nbytes > most:
+                        spill.out(stream.made)
+                    nbytes += stream.nbytes
             key = next((stream.stop.use.key for stream in ours.values() if stream.stop), None)
             if key is None:
                 return

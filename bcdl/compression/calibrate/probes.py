@@ -43,8 +43,7 @@ class Probes:
         """
         total = rows[0].new_zeros(())
         for losses, part in zip(self.criterion.losses, rows, strict=True):
-            signs = torch.empty(part.shape).bernoulli_(generator=generator).mul_(2).sub_(1)
-            noise, answers = signs.to(part.device), max(part.numel(), 1)
+            noise, answers = _signs(part, generator), max(part.numel(), 1)
             if losses.task.kind == "regression":
                 noise /= losses.variances**0.5
             else:
@@ -60,6 +59,14 @@ class Probes:
             # A masked class has a logit of -inf, which spoils this sum but not its gradient.
             total = total + part.flatten() @ noise.flatten() * (len(rows[0]) / answers) ** 0.5
         return total
+
+
+def _signs(like: Tensor, generator: torch.Generator) -> Tensor:
+    """Eight from each random byte, as drawing is slow and is done on the CPU."""
+    drawn = torch.randint(256, (-(-like.numel() // 8),), generator=generator, dtype=torch.uint8)
+    bits = torch.arange(256)[:, None] >> torch.arange(8) & 1
+    signs = (2.0 * bits - 1).to(like.device).index_select(0, drawn.to(like.device).int())
+    return signs.flatten()[: like.numel()].view(like.shape)
 
 
 def _chances(losses: Losses, logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -15,6 +15,7 @@ from torch import Tensor
 from bcdl.compression.calibrate.fisher import doubt, most_positions, sample
 from bcdl.compression.calibrate.lockstep import Stop, Stops
 from bcdl.compression.quantize.layer import Layer, cholesky, damp
+from bcdl.methods.products import fast_linear
 
 
 def refit(
@@ -41,8 +42,8 @@ def refit(
             origin = x.mean(1, keepdim=True) * centred
         x -= origin
         weighted = (x * share[:, None]).mT
-        square.baddbmm_(weighted, x)
-        cross.baddbmm_(weighted, drift)
+        for sums, right in ((square, x), (cross, drift)):
+            sums += weighted @ right if groups > 1 else fast_linear(weighted[0], right[0].T)
         mean += share[None] @ x * centred
         shift += share[None] @ drift * centred
         shares.append(share)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from bcdl.capture.paged import Paged
 from bcdl.compression.network.base import Key, Runner
 
 Function = Callable[..., Any]
@@ -92,6 +93,8 @@ def held(runner: Runner, key: Key) -> tuple[Tensor, Tensor]:
 def address(tensor: Tensor) -> int | None:
     """None if it has no memory of its own: a sparse tensor, or one inside `torch.vmap`, with
     which Hugging Face's decoders make their masks."""
+    if isinstance(tensor, Paged):
+        return -int(tensor.storage_offset()) or id(tensor.page)
     try:
         return tensor.data_ptr()
     except RuntimeError:
@@ -104,7 +107,7 @@ class Recogniser:
     def __init__(self, runner: Runner) -> None:
         self._slots = runner.slots
         self._weights = {key: held(runner, key)[0] for key in runner.slots}
-        self._keys = {weight.data_ptr(): key for key, weight in self._weights.items()}
+        self._keys = {address(weight): key for key, weight in self._weights.items()}
 
     def is_weight(self, tensor: Tensor) -> bool:
         return address(tensor) in self._keys
@@ -118,7 +121,7 @@ class Recogniser:
         weight, x = arguments.get("weight"), arguments.get("input")
         if weight is None or x is None or not self.is_weight(weight):
             return None
-        key = self._keys[weight.data_ptr()]
+        key = self._keys[address(weight)]
         if function in _CONVOLUTIONS:
             plain = x.ndim == weight.ndim
         else:

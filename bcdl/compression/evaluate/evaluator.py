@@ -160,7 +160,7 @@ class Evaluator:
 
     def _batches(self, reference: Reference, network: Network | None) -> Iterator[_Batch]:
         examples = network.view(reference.examples) if network else reference.examples
-        runner = network.runner(examples.device) if network else None
+        runner = network.lean_runner(examples.device) if network else None
         for positions in examples.in_order():
             (inputs, targets), theirs = examples.batch(positions), reference(positions)
             ours = runner(inputs) if runner else theirs

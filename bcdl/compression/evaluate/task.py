@@ -16,6 +16,7 @@ from bcdl.errors import BcdlError, require
 from bcdl.tasks.task import Task
 
 _SAMPLE = 1024  # examples that the task is read from
+_MOST_NUMBERS = 1 << 24  # in their outputs, as a vocabulary's logits are many
 _TELLING = 32  # rows of outputs, from which their range is no accident
 
 
@@ -25,7 +26,7 @@ def task_of(
 ) -> tuple[Task, bool]:
     """The task, and whether it is known. Without targets the outputs could be anything, and are
     then kept as a regression's are."""
-    x, y = (example, None) if data is None else data.batch(_first_batch(data))
+    x, y = (example, None) if data is None else data.batch(_first_batch(data, model, example))
     outputs = outputs_for(model, x)[0]
     require(outputs.dim(), "The model's first output must be a batch, but is one number.")
     by_token = outputs.dim() == 3 and any(outputs.shape[:2] == m.shape for m in token_masks(x))
@@ -55,9 +56,11 @@ def task_of(
     return replace(task, probabilities=chances), True
 
 
-def _first_batch(data: Source) -> Tensor:
+def _first_batch(data: Source, model: nn.Module, example: Inputs) -> Tensor:
     """Spread over the data, which may be sorted by class."""
-    size = min(_SAMPLE, 4 * data.batch_size)
+    outputs = outputs_for(model, example)[0]
+    numbers = max(1, prod(outputs.shape[1:]))
+    size = min(_SAMPLE, 4 * data.batch_size, 1 + _MOST_NUMBERS // numbers)
     order = torch.arange(0, len(data), -(-len(data) // size), device=data.device)
     return max(data.split(order, size), key=len)
 
@@ -71,7 +74,7 @@ def _ends_in_channels(
     first, last = outputs.shape[2:], outputs.shape[1:-1]
     if targets is not None and first != last and targets.shape[1:] in (first, last):
         return targets.shape[1:] == last
-    shapes = [weights.values.shape for weights in network.weights.values()]
+    shapes = [weights.shape for weights in network.weights.values()]
     filters = {shape[0] for shape in shapes if prod(shape[2:]) > 1}
     widths = {shape[0] for shape in shapes}
     for layer in model.modules():  # a recurrent layer's rows are those of several gates

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from bcdl.capture.calls import Inputs, outputs_for
+from bcdl.capture.paged import Paged
 from bcdl.codec import file
 from bcdl.codec.grids import Grid
 from bcdl.data.examples import Source
 from bcdl.errors import BcdlError
 from bcdl.graph.ops import Origin
 from bcdl.graph.weights import Array, Weights
+from bcdl.scratch import Scratch
 from bcdl.tasks.task import Task
 from bcdl.torch_internals import set_tensor
 
@@ -35,8 +37,11 @@ class Runner:
     """A network's own copy of its module, in evaluation mode. Its weights can be swapped for any
     tensors, and gradients flow back to those."""
 
-    def __init__(self, module: nn.Module, slots: dict[Key, Slot]) -> None:
+    def __init__(
+        self, module: nn.Module, slots: dict[Key, Slot], scratch: Scratch | None = None
+    ) -> None:
         self.module, self.slots = module, slots
+        self.scratch = scratch  # if its weights are paged, for all else that grows with them
 
     def __call__(self, inputs: Inputs) -> list[Tensor]:
         return outputs_for(self.module, inputs)
@@ -48,6 +53,18 @@ class Runner:
         for places, tensor in ((slot.weight, weight), (slot.bias, bias)):
             for owner, name in places:
                 set_tensor(owner, name, tensor)
+
+    def load(self, key: Key, weights: Weights) -> None:
+        """Unlike `place`, it changes the tensors themselves, and so a call that is under way."""
+        slot = self.slots[key]
+
+        def fetch() -> Tensor:
+            return torch.from_numpy(weights.real).transpose(0, int(slot.transposed))
+
+        weight = getattr(*slot.weight[0])
+        weight.refill(fetch) if isinstance(weight, Paged) else weight.detach().copy_(fetch())
+        if slot.bias:
+            getattr(*slot.bias[0]).detach().copy_(torch.from_numpy(weights.bias))
 
 
 class Network(ABC):
@@ -72,6 +89,14 @@ class Network(ABC):
 
     @abstractmethod
     def runner(self, device: torch.device) -> Runner: ...
+
+    def lean_runner(self, device: torch.device) -> Runner:
+        """For passes that train nothing. A large model's weights are paged."""
+        return self.runner(device)
+
+    def stowed(self, weights: Weights) -> Weights:
+        """These rounded weights, whose values wait on disk if the network is large."""
+        return weights
 
     @abstractmethod
     def origin(self, key: Key) -> Origin:
@@ -128,7 +153,7 @@ class Network(ABC):
 
     def grid(self, key: Key) -> Grid:
         """Where its file takes the weights of a row to lie."""
-        return Grid.of_tensor(self.weights[key].values.shape)
+        return Grid.of_tensor(self.weights[key].shape)
 
     def positions(self, key: Key) -> int:
         """How often an example uses each of these weights, where that is known."""
@@ -136,7 +161,7 @@ class Network(ABC):
 
     @property
     def macs(self) -> int:
-        return sum(w.values.size * self.positions(key) for key, w in self.weights.items())
+        return sum(w.size * self.positions(key) for key, w in self.weights.items())
 
     @property
     def task(self) -> Task | None:

@@ -2,20 +2,23 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from torch import nn
 
+from bcdl.capture.paged import Paged, paged, recent
 from bcdl.capture.precision import widen
-from bcdl.capture.state import holders, state_of, tensors_of
+from bcdl.capture.state import holders, pageable, state_of, tensors_of, weight_of
 from bcdl.codec import file
-from bcdl.codec.state import Entry, State
+from bcdl.codec.state import Entry, Rounded, State
 from bcdl.compression.network.base import Key, Network, Runner, Slot
+from bcdl.export.footprint import narrowest
 from bcdl.graph.ops import Origin
 from bcdl.graph.weights import Array, Weights, along_channels
 from bcdl.methods.copying import copy_of
+from bcdl.scratch import Scratch
 
 _LINEAR = ("Linear", "Conv1d", "Conv2d", "Conv3d", "Conv1D")
 _TABLES = nn.Embedding | nn.EmbeddingBag
@@ -51,11 +54,33 @@ class ModuleNetwork(Network):
         return replace(self, state=stored)
 
     def runner(self, device: torch.device) -> Runner:
+        return self._runner(device, None)
+
+    def lean_runner(self, device: torch.device) -> Runner:
+        return self._runner(device, self._scratch)
+
+    def stowed(self, weights: Weights) -> Weights:
+        if self._scratch is None:
+            return weights
+        read = self._scratch.put(narrowest(weights.values))
+        return weights.deferred(lambda: read().astype(np.int32))
+
+    @cached_property
+    def _scratch(self) -> Scratch | None:
+        return Scratch() if self.state.is_large else None
+
+    def _runner(self, device: torch.device, scratch: Scratch | None) -> Runner:
         """It holds what `load_into` would give the model."""
-        held = self.module.state_dict(keep_vars=True)
+        held, keep = self.module.state_dict(keep_vars=True), recent()
+        lazy = set(map(id, pageable(self.module))) if scratch else set()
         stand_ins: dict[int, torch.Tensor] = {}
-        for entry, tensor in tensors_of(self.state):
-            tensor = tensor.to(device, torch.float32 if tensor.is_floating_point() else None)
+        for entry, tensor in tensors_of(self.state, lazily=True):
+            if id(held[entry.names[0]]) in lazy and entry.names[0] in self.state.layers:
+                fetch = partial(_to_read, self.state.layers[entry.names[0]])
+                tensor = paged(fetch, entry.shape, torch.float32, device, keep)
+            else:
+                dtype = torch.float32 if tensor.is_floating_point() else None
+                tensor = tensor.to(device, dtype, copy=isinstance(tensor, Paged))
             if isinstance(held[entry.names[0]], nn.Parameter):
                 tensor = nn.Parameter(tensor, False)
             stand_ins |= {id(held[name]): tensor for name in entry.names}
@@ -75,16 +100,16 @@ class ModuleNetwork(Network):
             linear = name == "weight" and type(owner).__name__ in _LINEAR
             scales = None
             if weights.step.ndim > 1:
-                steps = weights.spread(weights.step)[0].ravel()
+                steps = weights.step[0].repeat(weights.block[1])
                 scales = torch.tensor(steps / steps.max(), dtype=torch.float32, device=device)
             slots[key] = Slot(places(weight), places(bias), transposed, linear, scales)
-        return Runner(module, slots)
+        return Runner(module, slots, scratch)
 
     def origin(self, key: Key) -> Origin:
         name = str(key)
         if not self.origins_by_key:
             name = name.removesuffix(".weight") if name != "weight" else ""
-        return Origin(name, *map(np.arange, self.weights[key].values.shape[:2]))
+        return Origin(name, *map(np.arange, self.weights[key].shape[:2]))
 
     def shrunk(self) -> "ModuleNetwork":
         """Dead units stay, as zeros that cost next to nothing."""
@@ -100,7 +125,7 @@ class ModuleNetwork(Network):
 
     @property
     def heads(self) -> set[Key]:
-        narrow = {key for key, weights in self.weights.items() if len(weights.values) <= _FEW_ROWS}
+        narrow = {key for key, weights in self.weights.items() if weights.shape[0] <= _FEW_ROWS}
         return {*narrow, list(self.weights)[-1]} - self.lookups
 
     @property
@@ -124,3 +149,10 @@ class ModuleNetwork(Network):
             for name in layer.weight.names
             if any(isinstance(owner, _TABLES) for owner, _ in owners[id(held[name])])
         }
+
+
+def _to_read(layer: Rounded) -> torch.Tensor:
+    """It may be the model's own memory."""
+    if layer.weights.is_quantised or (layer.weights.step != 1).any():
+        return weight_of(layer)
+    return torch.from_numpy(layer.weights.values).transpose(0, int(layer.transposed))

@@ -28,7 +28,7 @@ class Posteriors:
         noisy = noisy_layers(unwrap(model))
         variances, scores, bias_scores, threshold = {}, {}, {}, None
         for key, weights in dense.weights.items():
-            name, shape = dense.origin(key).name, weights.values.shape
+            name, shape = dense.origin(key).name, weights.shape
             if name not in noisy:
                 continue
             posterior = noisy[name].posterior()

@@ -1,9 +1,14 @@
 """A large curvature matrix kept in little memory: its diagonal and its strongest directions."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from bcdl.capture.paged import stowed
+from bcdl.methods.products import fast_linear
+from bcdl.scratch import Scratch
 
 TINY = 1e-30  # keeps a divisor from zero, and its reciprocal within float32
 _RESOLVED = 1e-5  # of the largest eigenvalue; below it float32 holds only noise
@@ -33,6 +38,9 @@ class Curvature(NamedTuple):
     def plus(self, diagonal: Tensor) -> "Curvature":
         return Curvature(self.rest + diagonal, self.factor)
 
+    def stowed(self, scratch: Scratch | None) -> "Curvature":
+        return Curvature(self.rest, stowed(self.factor, scratch))
+
     def spectrum(self) -> Tensor:
         """Roughly the eigenvalues, largest first."""
         values = self.rest.sort(descending=True).values
@@ -49,30 +57,38 @@ class Sketch:
     the diagonal.
     """
 
-    def __init__(self, size: int, rank: int, device: torch.device) -> None:
-        self.diagonal = torch.zeros(size, device=device)
-        self.product = torch.zeros(size, min(size, rank), device=device)
-
-    def _directions(self) -> Tensor:
-        size, rank = self.product.shape
-        if size == rank:
-            return torch.eye(size, device=self.product.device)
-        generator = torch.Generator().manual_seed(size)
-        return torch.randn(size, rank, generator=generator).to(self.product.device)
+    def __init__(
+        self, size: int, rank: int, device: torch.device, scratch: Scratch | None = None
+    ) -> None:
+        self.diagonal, self.scratch = torch.zeros(size, device=device), scratch
+        self.product = stowed(torch.zeros(size, min(size, rank), device=device), scratch)
 
     def add(self, rows: Tensor) -> None:
         self.diagonal += rows.square().sum(0)
-        self.product.addmm_(rows.T, rows @ self._directions())
+        if self.product.numel():
+            added = fast_linear(
+                rows.T, fast_linear(rows, _directions(*self.product.shape, self.product.device).T).T
+            )
+            self.product = stowed(added.add_(self.product), self.scratch)
 
     def curvature(self) -> Curvature:
         # Not every device has eigh, and this matrix is small.
-        core = (self._directions().T @ self.product).cpu().double()
+        core = (
+            (_directions(*self.product.shape, self.product.device).T @ self.product).cpu().double()
+        )
         scale = core.diagonal().clamp(min=torch.finfo().tiny).rsqrt()
         values, vectors = torch.linalg.eigh(scale[:, None] * (core + core.T) / 2 * scale)
         kept = values > _RESOLVED * values[-1:].clamp(min=1)
         whitening = scale[:, None] * vectors[:, kept] * values[kept].rsqrt()
         factor = self.product @ whitening.float().to(self.product.device)
         return Curvature((self.diagonal - factor.square().sum(1)).clamp(min=0), factor)
+
+
+@lru_cache(4)  # a model has few widths
+def _directions(size: int, rank: int, device: torch.device) -> Tensor:
+    if size == rank:
+        return torch.eye(size, device=device)
+    return torch.randn(size, rank, generator=torch.Generator().manual_seed(size)).to(device)
 
 
 def typical(values: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Error feedback: how the weights that are still free make up for those already rounded."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import pairwise
 from math import log
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from bcdl.compression.quantize.blocks import Blocks
 from bcdl.compression.quantize.curvature import TINY, Curvature, typical
 
 _BLOCK = 128  # columns whose errors are passed on in one product
@@ -52,15 +54,36 @@ def round_columns(target: Tensor, lower: Tensor, dead: Tensor, limit: int, paths
     first, each has one value that would make its entry zero, and is rounded from there (Frantar
     et al. 2023). With several `paths`, each row keeps that many of its best roundings so far.
     """
-    target, dead, shares = target.mT.contiguous(), dead.mT.contiguous(), lower.mT
+    solve = (
+        partial(_greedy, limit=limit)
+        if paths == 1
+        else partial(_searched, limit=limit, paths=paths)
+    )
+    return (target - _errors(target, lower, dead, solve)).round_()
+
+
+def round_blocks(target: Tensor, lower: Tensor, steps: Tensor, grid: Blocks) -> Tensor:
+    """The same on a runtime's grid, where each weight has a step of its own."""
+
+    def solve(block: _Block) -> Tensor:
+        return _fed_back(block, lambda value, step: grid.nearest(value.div_(step)).mul_(step))
+
+    return ((target - _errors(target, lower, steps, solve)) / steps).round_()
+
+
+def _errors(
+    target: Tensor, lower: Tensor, own: Tensor, solve: Callable[["_Block"], Tensor]
+) -> Tensor:
+    """Nothing here reads a value on the host, so a GPU never waits."""
+    target, own, shares = target.mT.contiguous(), own.mT.contiguous(), lower.mT
     errors, pivots = torch.zeros_like(target), lower.diagonal(0, 1, 2)[:, :, None]
     for start in reversed(range(0, target.shape[1], _BLOCK)):
         part, done = slice(start, start + _BLOCK), slice(start + _BLOCK, None)
         exact, pivot = target[:, part], pivots[:, part]
         wanted = exact + shares[:, part, done] @ errors[:, done] / pivot
-        block = _Block(exact, wanted, dead[:, part], shares[:, part, part] / pivot, pivot.square())
-        errors[:, part] = _greedy(block, limit) if paths == 1 else _searched(block, limit, paths)
-    return (target - errors).round_().mT
+        within = shares[:, part, part] / pivot
+        errors[:, part] = solve(_Block(exact, wanted, own[:, part], within, pivot.square()))
+    return errors.mT
 
 
 class _Block(NamedTuple):
@@ -68,7 +91,7 @@ class _Block(NamedTuple):
 
     exact: Tensor
     wanted: Tensor  # given the errors of the earlier blocks
-    dead: Tensor
+    own: Tensor  # each weight's dead zone, or its step
     shares: Tensor  # of this block's errors, that each column makes up for
     curvature: Tensor
 
@@ -77,12 +100,17 @@ class _Block(NamedTuple):
 
 
 def _greedy(block: _Block, limit: int) -> Tensor:
+    def nearest(value: Tensor, dead: Tensor) -> Tensor:
+        return value.sub_(value.clamp(-dead, dead)).round_().clamp_(-limit, limit)
+
+    return _fed_back(block, nearest)
+
+
+def _fed_back(block: _Block, nearest: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     errors = torch.zeros_like(block.exact)
     columns = zip(block.columns(), reversed(errors.split(1, 1)), strict=True)
-    for (exact, wanted, dead, shares, _), error in columns:
-        value = torch.baddbmm(wanted, shares, errors)
-        value.sub_(value.clamp(-dead, dead)).round_().clamp_(-limit, limit)
-        torch.sub(exact, value, out=error)
+    for (exact, wanted, own, shares, _), error in columns:
+        torch.sub(exact, nearest(torch.baddbmm(wanted, shares, errors), own), out=error)
     return errors
 
 

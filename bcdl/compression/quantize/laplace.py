@@ -17,9 +17,10 @@ import torch
 from torch import Tensor
 
 from bcdl.compression.quantize.curvature import TINY, Curvature, typical
-from bcdl.compression.quantize.feedback import round_columns, stages
+from bcdl.compression.quantize.feedback import round_blocks, round_columns, stages
 from bcdl.compression.quantize.grid import row_steps
 from bcdl.compression.quantize.layer import MAX_COLUMNS, Layer, cholesky
+from bcdl.export.gguf.blocks import BLOCK
 from bcdl.graph.steps import snap
 
 _UNIFORM = 12  # a rounding error's variance is the step squared, over this
@@ -34,36 +35,53 @@ _BIAS_LEVELS = 4, 256, 1 << 22  # up to the largest bias: fewest, with no known 
 def rounded(
     layer: Layer, price: float, limit: int, paths: int
 ) -> tuple[Tensor, Tensor, Tensor, float]:
-    """Whole numbers within ±limit, each row's step, the bias and its step."""
+    """Whole numbers within ±limit, each row's step, the bias and its step. With `layer.blocks`, the
+    values and steps are of that grid, and levels answer to no price."""
+    if layer.blocks and layer.blocks.levels:
+        price = 0
     if layer.columns is None:
         values, steps = _by_diagonal(layer, price, limit)
     else:
         values, steps = _with_feedback(layer, layer.columns, price, limit, paths)
-    if layer.coarsest is not None:
-        wanted = layer.coarsest * layer.variances.sqrt()
-        coarse = steps > wanted
-        if coarse.any():
-            steps[coarse] = row_steps(layer.weight[coarse], wanted[coarse], limit)
-            values[coarse] = (
-                (layer.weight[coarse] / steps[coarse, None]).round().clamp(-limit, limit)
-            )
-    # The step of an empty row is free to be whatever is cheapest to store.
-    used = values.any(1)
-    steps = steps.where(used, steps[used].median() if used.any() else steps[0])
+    if not layer.blocks:
+        steps = _mended(layer, values, steps, limit)
     if not len(layer.bias):
         return values, steps, layer.bias, 0.0
-    bias = layer.bias_for(values * steps[:, None])
+    bias = layer.bias_for(values * _spread(steps, values))
     coarsest, step, finest = (float(bias.abs().max()) / levels for levels in _BIAS_LEVELS)
     if layer.bias_curvature:
         step = (_UNIFORM * _BIAS_PRICE * price / layer.bias_curvature) ** 0.5
-    step = float(snap(min(max(step, finest), coarsest) or float(steps[0])))
+    step = float(snap(min(max(step, finest), coarsest) or float(steps.flatten()[0].abs())))
     return values, steps, (bias / step).round() * step, step
+
+
+def _mended(layer: Layer, values: Tensor, steps: Tensor, limit: int) -> Tensor:
+    """Rows that are too coarse are rounded again, in place."""
+    wanted = layer.coarsest_steps
+    if (coarse := steps > wanted).any():
+        steps[coarse] = row_steps(layer.weight[coarse], wanted[coarse], limit)
+        values[coarse] = (layer.weight[coarse] / steps[coarse, None]).round().clamp(-limit, limit)
+    # The step of an empty row is free to be whatever is cheapest to store.
+    used = values.any(1)
+    return steps.where(used, steps[used].median() if used.any() else steps[0])
+
+
+def _spread(steps: Tensor, like: Tensor) -> Tensor:
+    """So that those of rows, or of blocks, broadcast against the weights."""
+    if steps.dim() == 1:
+        return steps[:, None]
+    return steps.repeat_interleave(like.shape[1] // steps.shape[1], 1)
 
 
 def _by_diagonal(layer: Layer, price: float, limit: int) -> tuple[Tensor, Tensor]:
     """To the nearest step, or in a very wide layer, with feedback within each strip of columns."""
     curvature = (layer.rows.diagonal / layer.weight.shape[1]).clamp(min=TINY)
-    steps = row_steps(layer.weight, (_UNIFORM * price / curvature).sqrt(), limit)
+    wanted = (_UNIFORM * price / curvature).sqrt()
+    if grid := layer.blocks:
+        alike = torch.ones_like(layer.weight[0])
+        steps = grid.steps(layer.weight, wanted.minimum(layer.coarsest_steps), alike)
+        return grid.nearest(layer.weight / _spread(steps, layer.weight)), steps
+    steps = row_steps(layer.weight, wanted, limit)
     target = layer.weight / steps[:, None]
     if layer.wide is None or layer.kept is not None:
         return target.round_().clamp_(-limit, limit), steps
@@ -109,24 +127,33 @@ def _with_feedback(
     prices = _PRIOR * price / (profile / typical(profile).clamp(min=TINY)).clamp(_FAINTEST_COLUMN)
     row_prior = price / (variances * diagonal.median()).clamp(min=TINY)
 
-    values, steps = torch.empty_like(layer.weight), torch.empty_like(variances)
+    values, back, grid = torch.empty_like(layer.weight), order.argsort(), layer.blocks
+    steps = values.new_empty(len(values), width // BLOCK) if grid else torch.empty_like(variances)
+    coarsest = layer.coarsest_steps
     carried, posterior = values.new_zeros(rows.factor.shape[1], width), None
     for stage, importance, gain in stages(rows, row_prior, variances, split=groups == 1):
         strength = (importance * variances[stage]).view(groups, -1).mean(1, keepdim=True)
-        if posterior is None or not posterior.suits(strength):
+        if posterior is None or (price and not posterior.suits(strength)):
             posterior = _Posterior.of(columns, prices, strength)
         weight = layer.weight[stage][:, order]
-        target = posterior.mean((weight - gain @ carried).view(groups, -1, width))
+        target = (weight - gain @ carried).view(groups, -1, width)
+        target = posterior.mean(target) if price else target
         given_rest = posterior.lower.diagonal(0, 1, 2).square()
         curvature = (importance.view(groups, -1, 1) * given_rest[:, None]).clamp_(min=TINY)
         wanted = (_UNIFORM * price / curvature.mean(2).flatten()).sqrt()
-        step = steps[stage] = row_steps(target.flatten(0, 1), wanted, limit)
-        units = step.view(groups, -1, 1)
-        dead = _DEAD_ZONE * price / curvature.mul_(units.square()).clamp_(min=TINY)
-        if layer.kept is not None:
-            pruned = ~layer.kept[stage][:, order].view_as(target)
-            target, dead = target.masked_fill(pruned, 0), dead.masked_fill(pruned, 1 / TINY)
-        found = round_columns(target / units, posterior.lower, dead, limit, paths).flatten(0, 1)
-        values[stage] = found[:, order.argsort()]
-        carried += rows.factor[stage].T @ (found * step[:, None] - weight)
+        if grid:
+            wanted = wanted.minimum(coarsest[stage])
+            steps[stage] = grid.steps(target[0][:, back], wanted, given_rest[0, back])
+            units = _spread(steps[stage], weight)[None, :, order]
+            found = round_blocks(target, posterior.lower, units, grid)
+        else:
+            steps[stage] = row_steps(target.flatten(0, 1), wanted, limit)
+            units = steps[stage].view(groups, -1, 1)
+            dead = _DEAD_ZONE * price / curvature.mul_(units.square()).clamp_(min=TINY)
+            if layer.kept is not None:
+                pruned = ~layer.kept[stage][:, order].view_as(target)
+                target, dead = target.masked_fill(pruned, 0), dead.masked_fill(pruned, 1 / TINY)
+            found = round_columns(target / units, posterior.lower, dead, limit, paths)
+        values[stage] = found.flatten(0, 1)[:, back]
+        carried += rows.factor[stage].T @ ((found * units).flatten(0, 1) - weight)
     return values, steps

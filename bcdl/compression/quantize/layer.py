@@ -1,11 +1,13 @@
 """One layer as rounding sees it: a matrix, and the curvature along its rows and columns."""
 
 from dataclasses import dataclass
+from math import isqrt
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from bcdl.compression.quantize.blocks import Blocks
 from bcdl.compression.quantize.curvature import TINY, Curvature, typical
 
 MAX_COLUMNS = 8192  # a whole C then takes 256 MB, and some seconds to factorise
@@ -26,6 +28,7 @@ class Layer:
     kept: Tensor | None = None  # in a pruned layer, the weights that may be nonzero
     wide: Curvature | None = None  # in place of `columns`, where those would be too many
     coarsest: Tensor | None = None  # each row's step, as a share of its root mean square
+    blocks: Blocks | None = None  # a runtime's grid, in place of a step for each row
 
     @property
     def density(self) -> float:
@@ -40,12 +43,22 @@ class Layer:
         count = self.weight.shape[1] if self.kept is None else self.kept.sum(1).clamp(min=1)
         return (torch.linalg.vector_norm(self.weight, dim=1).square() / count).clamp(min=TINY)
 
+    @property
+    def coarsest_steps(self) -> Tensor:
+        return (torch.inf if self.coarsest is None else self.coarsest) * self.variances.sqrt()
+
     def bias_for(self, weight: Tensor) -> Tensor:
         """The bias that keeps the mean output, with this weight instead."""
         if self.mean is None or not len(self.bias):
             return self.bias
         lost = (self.weight - weight).unflatten(0, (len(self.mean), -1))
         return self.bias + (lost @ self.mean[:, :, None]).flatten()
+
+
+def widest(weights: int) -> int:
+    """The most columns of a whole C, in a model of this size. A large model has room for a C of an
+    eighth of its weights, which holds the widest layer of a language model."""
+    return max(MAX_COLUMNS, isqrt(weights // 8))
 
 
 def damp(columns: Tensor, doubt: float, density: float) -> Tensor:

@@ -1,8 +1,7 @@
 """Rounds each layer to a step in proportion to its posterior standard deviation."""
 
 from collections.abc import Mapping
-from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from bcdl.compression.quantize.inputs import Reading, read_inputs
 from bcdl.data.examples import Source
 from bcdl.graph.limits import MAX_MAGNITUDE
 from bcdl.graph.steps import snap
-from bcdl.graph.weights import Weights
+from bcdl.graph.weights import Array, Weights
 
 # Steps, in posterior standard deviations. The first is the finest that a file can hold.
 _FACTORS = [0.0, *(2 ** np.arange(-5.875, 8, 0.125)).tolist()]
@@ -97,8 +96,13 @@ class Quantizer:
                 levels = max(_BLIND_BIAS_LEVELS, 8 * peak / width)
                 bias_step = float(np.abs(old.bias).max(initial=0)) / levels
                 bias_step = min(bias_step, usual) if key in heads else bias_step
-            weights[key] = Weights(old.values / width, step, old.bias, bias_step or usual)
+            new = old.but(step=step, bias_step=bias_step or usual)
+            weights[key] = new.mapped(partial(_divided, width))
         return network.with_weights(weights)
+
+
+def _divided(width: float, values: Array) -> Array:
+    return values / width
 
 
 def rounded(
@@ -111,10 +115,11 @@ def rounded(
         step = snap(old.step)
         exact = old.values * old.spread(old.step / step)
         values = np.clip(np.rint(exact), -limit, limit).astype(np.int32)
-        new = weights[key] = Weights(values, step, old.bias, old.bias_step)
+        new = Weights(values, step, old.bias, old.bias_step)
         if inputs and key in inputs and len(old.bias):
             shift = ((new.real - old.real) * inputs[key].mean).reshape(len(values), -1).sum(1)
-            weights[key] = replace(new, bias=old.bias - shift)
+            new = new.but(bias=old.bias - shift)
+        weights[key] = network.stowed(new)
     network = network.with_weights(weights).shrunk()
     return network.with_weights({key: _round_bias(w) for key, w in network.weights.items()})
 
@@ -123,4 +128,4 @@ def _round_bias(weights: Weights) -> Weights:
     finest = float(np.abs(weights.bias).max(initial=0)) / _MOST_BIAS_LEVELS
     step = snap(max(weights.bias_step, finest))
     bias = np.rint(weights.bias / step).astype(np.float32) * step
-    return replace(weights, bias=bias, bias_step=float(step))
+    return weights.but(bias=bias, bias_step=float(step))

@@ -10,6 +10,7 @@ import yaml
 
 from bcdl.capture.calls import as_array, map_tensors
 from bcdl.capture.output import Choice
+from bcdl.capture.state import is_large
 from bcdl.compression.data import Data
 from bcdl.compression.evaluate.criterion import Scoring
 from bcdl.data import processed, text
@@ -70,8 +71,10 @@ def prepare(job: Job, tunes: bool) -> Prepared:
     print(f"Model: {type(model).__name__}" + f", giving {pooling}" * pools)
 
     device = torch.device(job.record.device or "cpu")
+    if model.config.is_encoder_decoder or not is_large(model):  # or else it is paged
+        model.to(device)
     with quietly():
-        batches, labels = _batches(model.to(device), processor, medium, source)
+        batches, labels = _batches(model, processor, medium, source)
     _require_same_data(job, batches)
     if "use_cache" in inspect.signature(model.forward).parameters:
         batches = [batch | {"use_cache": False} for batch in batches]

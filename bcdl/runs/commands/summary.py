@@ -31,7 +31,7 @@ def summarise(job: Job, result: Result, dataset: Dataset | None) -> CompressReco
         if task and splits and real and graph:
             scores[name] = [evaluate_file(real.file, split, task) for split in splits]
         elif task and splits:
-            module = network.runner(splits[0].device).module
+            module = network.lean_runner(splits[0].device).module
             scores[name] = [evaluate(module, network.view(split), task) for split in splits]
         val_error, test_error = [each.error for each in scores.get(name, ())] or (None, None)
         return StageRecord(
@@ -55,7 +55,7 @@ def summarise(job: Job, result: Result, dataset: Dataset | None) -> CompressReco
         *(stage(name, each.decoded, each.file.nbytes, each) for name, each in files.items()),
     ]
     final = result.networks[result.chosen]
-    shapes = {dense.origin(key).name: w.values.shape for key, w in dense.weights.items()}
+    shapes = {dense.origin(key).name: w.shape for key, w in dense.weights.items()}
     layers = zip(final.weights, result.file.layer_bytes, strict=True)
     record: dict[str, Any] = {
         "bytes": result.file.nbytes,
@@ -82,7 +82,7 @@ def summarise(job: Job, result: Result, dataset: Dataset | None) -> CompressReco
 
 def estimated_rates(posteriors: Posteriors, dense: Network, shrunk: Network) -> dict[str, float]:
     """The paper's three compression rates. They count no biases, indices or headers."""
-    total = sum(weights.values.size for weights in dense.weights.values())
+    total = sum(weights.size for weights in dense.weights.values())
     kept = bits = 0
     for key, weights in shrunk.weights.items():
         count = int(np.count_nonzero(weights.values))
@@ -107,7 +107,7 @@ def _layer(network: Network, key: Key, dense_shape: tuple[int, ...], size: int) 
     weights, (name, rows, columns) = network.weights[key], network.origin(key)
     return LayerRecord(
         name=name,
-        shape=list(weights.values.shape),
+        shape=list(weights.shape),
         dense_shape=list(dense_shape),
         units=_units(weights),
         dense_units=dense_shape[len(dense_shape) == 2],
@@ -128,4 +128,4 @@ def _units(weights: Weights) -> int:
 
 def _packed_bytes(network: Network) -> int:
     """Weights at their fixed width, and biases as float32."""
-    return sum(ceil(w.values.size * w.bits / 8) + 4 * len(w.bias) for w in network.weights.values())
+    return sum(ceil(w.size * w.bits / 8) + 4 * len(w.bias) for w in network.weights.values())

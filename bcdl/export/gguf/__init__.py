@@ -1,0 +1,1 @@
+"""A Llama-family model as a GGUF file, for llama.cpp."""
