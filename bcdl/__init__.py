@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from bcdl.api import compress as compress
+    from bcdl.capture.readers import read_model as read_model
     from bcdl.compression.settings import Tuning as Tuning
     from bcdl.errors import BcdlError as BcdlError
     from bcdl.errors import FormatError as FormatError
@@ -43,6 +44,7 @@ _HOMES = {
     "freeze": "methods.convert",
     "kl": "methods.convert",
     "load": "model",
+    "read_model": "capture.readers",
 }
 __all__ = list(_HOMES)
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+READERS = {".tflite": "tflite", ".onnx": "onnx"}  # of `read_model`. Each has an extra of its name
 _KINDS = {  # its suffixes, and what stands in its first bytes
     "a TensorFlow Lite model": ((".tflite", ".lite"), b"TFL3"),
     "a Keras or HDF5 file": ((".keras", ".h5", ".hdf5"), b"\x89HDF"),

@@ -226,5 +226,5 @@ def load(path: str | PathLike[str]) -> CompressedModel:
         return CompressedModel(path.read_bytes() if start == file.MAGIC else start)
     except FormatError as error:
         kind = other_kind(path, ".bcdl")
-        cause = f"It is {kind}. `bcdl compress` makes a .bcdl file from a torch net's weights."
+        cause = f"It is {kind}. `bcdl compress init=` takes torch weights, TFLite and ONNX."
         raise FormatError(f"Cannot open {path}. {cause if kind else error}") from error

@@ -4,7 +4,7 @@
 # and seed; or else `init` with `net` and `data`; or net=hub with `data`. Writes model.bcdl, the
 # files that it was chosen from, and compress.json in `out`. A threshold or step left at null is
 # chosen on validation data. An npz with x_train alone calibrates, and fine-tunes only if a tune
-# key is given.
+# key is given. init=FILE.tflite and FILE.onnx need no `net`.
 #
 # Examples:
 #   bcdl compress
@@ -14,5 +14,6 @@
 #   bcdl compress teacher.run=outputs/large tune.distill=0.5
 #   bcdl compress net=custom net.source=my.py:Net init=w.pt data=npz data.path=d.npz weights_only=true
 #   bcdl compress net=hub net.name=distilbert/distilgpt2 data=text data.path=book.txt
+#   bcdl compress init=model.tflite data=npz data.path=d.npz
 #   bcdl compress -m bits=2,4,8
 defaults: [job, _self_]

@@ -15,6 +15,7 @@ from bcdl.foreign import other_kind
 from bcdl.torch_internals import COMPILED
 
 _HOW_TO_SAVE = "Save the weights with torch.save(net.state_dict(), FILE)."
+_WHAT_INIT_TAKES = "init takes a torch state dict, or a file named .tflite or .onnx."
 _USUAL_PLACES = ("state_dict.", "model_state_dict.", "model.", "net.")
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa|averaged)(?![a-z])", re.IGNORECASE)
 # What a training wrapper keeps beside the net's own entries.
@@ -54,7 +55,7 @@ def _read(path: Path) -> Any:
             return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged pickle can raise nearly anything
         kind = other_kind(path, ".pt")
-        require(not kind, f"{path} is {kind}, and init takes a torch state dict. {_HOW_TO_SAVE}")
+        require(not kind, f"{path} is {kind}. {_WHAT_INIT_TAKES} {_HOW_TO_SAVE}")
         raise BcdlError(
             f"Cannot read {path}: it is damaged, is no torch or .safetensors file, or holds "
             f"pickled objects such as a whole model, which are not safe to open. {_HOW_TO_SAVE}"

@@ -20,7 +20,7 @@ def _elsewhere(tmp_path, monkeypatch):
     [
         ("a.bin", b"\x1c\0\0\0TFL3" + bytes(40), "TensorFlow Lite"),
         ("a.pt", b"\x89HDF\r\n\x1a\n" + bytes(40), "HDF5"),
-        ("A.ONNX", b"\x08\x09\x12\x07pytorch", "ONNX"),
+        ("A.ORT", b"\x08\x09\x12\x07pytorch", "ONNX"),
         ("a.gguf", b"GGUF\3\0\0\0" + bytes(40), "GGUF"),
     ],
 )

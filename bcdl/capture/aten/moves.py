@@ -100,6 +100,8 @@ def _concatenate(call: Call) -> Traced:
 @rule("pad")
 def _pad(call: Call) -> Traced:
     x, mode, fill, padding = call.x, call["mode"], float(call["value"] or 0), {}
+    if 0 < x.order[0] < len(x.shape) - 1:  # an input that came channels last, before a convolution
+        x = x.arranged()
     for back, (before, after) in enumerate(zip(call["pad"][::2], call["pad"][1::2], strict=True)):
         if before or after:
             axis = axis_of(-1 - back, x.shape)

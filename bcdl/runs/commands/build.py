@@ -24,7 +24,7 @@ from bcdl.runs.commands.datasets import EXACT_INTEGERS, check_fits, example_of
 from bcdl.runs.commands.pixels import USUAL, as_typed, confirm_usual_scaling, scaled
 from bcdl.runs.config.checks import checked, parameters, target_of
 from bcdl.runs.config.configs import edited_sources, read_config
-from bcdl.runs.config.schema import Config, Group
+from bcdl.runs.config.schema import FROM_FILE, Config, Group
 from bcdl.runs.store.records import JobRecord, TrainRecord
 from bcdl.runs.store.sources import trained_run
 from bcdl.runs.terminal import percent, shown
@@ -44,7 +44,8 @@ def build_model(
     """The net before training, on the data's device. `prefix` goes before its keys."""
     seed_everything(config.seed)
     net, std = _net(config.net, dataset, f"{prefix}net")
-    source = _initialise(net, Path(config.init), dataset) if config.init else None
+    loads = config.init and config.net["_target_"] != FROM_FILE
+    source = _initialise(net, Path(str(config.init)), dataset) if loads else None
     stated = config.pixels or config.data.get("standardise") or config.version < 3
     if config.init and source is None and dataset.signature.pixels and not stated:
         confirm_usual_scaling(net, dataset)

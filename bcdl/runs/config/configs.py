@@ -1,5 +1,6 @@
 """A `Config` from plain values, and to and from a job's config.yaml."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
@@ -43,7 +44,7 @@ def source_hashes(config: Config) -> dict[str, str]:
     for group in ("model", "net"):
         if source := getattr(config, group).get("source"):
             with suppress(OSError):  # importing it says what is wrong
-                lines = Path(str(source).rpartition(":")[0]).read_bytes().splitlines()
+                lines = Path(re.sub(r":\w+$", "", str(source))).read_bytes().splitlines()
                 hashes[group] = sha256(b"\n".join(lines)).hexdigest()[:16]
     return hashes
 

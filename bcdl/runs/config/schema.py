@@ -18,6 +18,7 @@ VERSION = 3  # of the files in a job's folder
 # These chose features and splits otherwise before version 3, and still do with `legacy`.
 _CHANGED_READERS = [f"bcdl.data.{name}.load" for name in ("csv", "npz", "audio_folder")]
 _HUB = "bcdl.runs.commands.hub.net"
+FROM_FILE = "bcdl.nets.from_file.build"  # the net of init=model.tflite or model.onnx
 
 Group = dict[str, Any]  # a `_target_`, and the options that its signature allows
 

@@ -8,10 +8,11 @@ from pathlib import Path
 import yaml
 
 from bcdl.errors import BcdlError, require
+from bcdl.foreign import READERS
 from bcdl.model import CompressedModel, load
 from bcdl.runs.config.configs import read_config
 from bcdl.runs.config.line import key_of
-from bcdl.runs.config.schema import CONF, GROUPS, Config, Group
+from bcdl.runs.config.schema import CONF, FROM_FILE, GROUPS, Config, Group
 from bcdl.runs.store.folders import OUTPUTS
 from bcdl.runs.store.records import CompressRecord, JobRecord
 from bcdl.runs.store.replacing import final_place, settle, settle_below
@@ -33,6 +34,11 @@ def inherited(config: Config, record: JobRecord, folder: Path) -> Config:
         record.choices.update(model=None)
     elif record.command in ("compress", "eval"):
         config = _with_run(config, record, folder)
+    if config.init and Path(config.init).suffix.lower() in READERS:
+        typed = (key_of(override).split(".")[0] for override in record.overrides)
+        require("net" not in typed, "A TFLite or ONNX file brings its own net. Leave net out.")
+        config = replace(config, net={"_target_": FROM_FILE, "source": config.init})
+        record.choices["net"] = Path(config.net["source"]).stem
     return _with_weights(config)
 
 
