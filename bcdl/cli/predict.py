@@ -14,17 +14,21 @@ from bcdl.graph.weights import Array
 from bcdl.runs.config.schema import Config
 from bcdl.runs.store.sources import open_model
 from bcdl.runs.terminal import shortened
+from bcdl.tasks import Kind
 from bcdl.tasks.task import Task
 
 
 def main(config: Config) -> None:
-    program = open_model(config.file).program
+    model = open_model(config.file)
+    program = model.program
     require(config.input, "Name an image, a WAV, a folder, a .csv or an .npy, as input=PATH.")
     require(
         len(program.input_shapes) == 1,
         "This model takes several inputs. Call bcdl.load(FILE).predict(a, b) in Python.",
     )
-    task, warned = _task_of(program), False
+    task, warned = _task_of(program, config.task), False
+    if model.check and model.check.verdict == "worse":
+        _warn(str(model.check))
     batches = read_inputs(shortened(str(config.input)), program.signature, _warn, config.decimal)
     for names, examples in batches:
         batch = examples.astype(np.float32)
@@ -38,14 +42,17 @@ def main(config: Config) -> None:
             print(*map(printable, [name, *answer]), *values, sep="\t")
 
 
-def _task_of(program: Program) -> Task:
-    """A file that names none is taken for a classifier if it gives a vector."""
-    shape = program.output_shape
-    if program.task and len(shape) <= 1:
-        return program.task
-    if len(shape) == 1 and shape[0] > 1:
-        return Task(probabilities=program.ends_in_softmax)
-    return Task("regression")
+def _task_of(program: Program, given: Kind | None) -> Task:
+    """Unless the outputs are known to score classes, they are printed as they are."""
+    stated = program.task and program.task.kind
+    require(
+        not (stated and given) or given == stated, f"This file's task is {stated}, not {given}."
+    )
+    kind: Kind = given or ("classification" if program.ends_in_softmax else "regression")
+    if len(program.output_shape) > 1:
+        return Task("regression")
+    squashed = program.ends_in_softmax if kind == "classification" else program.ends_in_sigmoid
+    return program.task or Task(kind, probabilities=squashed and kind != "regression")
 
 
 def _answers(task: Task, outputs: Array) -> Iterator[Sequence[str]]:

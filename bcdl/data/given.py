@@ -80,7 +80,7 @@ def _pair(name: str, batch: Any, example: Inputs) -> tuple[Any, Any]:
     require(
         isinstance(batch, tuple | list) and len(batch) in (2, flat),
         f"{name} must be a pair (inputs, targets), a Dataset of pairs, or batches of them. "
-        "Give inputs without labels as calibration.",
+        "Inputs without labels all go in calibration, of which some are held out.",
     )
     return batch[0] if len(batch) == 2 else batch[:-1], batch[-1]
 

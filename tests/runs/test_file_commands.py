@@ -64,6 +64,21 @@ def test_a_file_that_ends_in_a_softmax_gets_no_second_one():
     assert read(Path("e/eval.json"))["nll"] == pytest.approx(nll, rel=1e-4)
 
 
+def test_a_file_with_no_task_gives_its_values_unless_told():
+    torch.manual_seed(0)
+    x = torch.randn(5, 4)
+    np.save("x.npy", x)
+    bcdl.compress(torch.nn.Linear(4, 2), x[:1]).save("m.bcdl")
+    outputs = bcdl.load("m.bcdl").predict(x)
+
+    def printed(*keys):
+        lines = succeed("predict", "file=m.bcdl", "input=x.npy", *keys).splitlines()
+        return np.array([line.split("\t")[1:] for line in lines], float)
+
+    assert printed() == pytest.approx(outputs, abs=1e-5)
+    assert printed("task=classification")[:, 0].tolist() == outputs.argmax(1).tolist()
+
+
 @pytest.mark.slow
 def test_control_characters_never_reach_the_terminal(data):
     names = ["a\tb", "c\nd\x1b[2J", "\u202eمی\u200cرود"]

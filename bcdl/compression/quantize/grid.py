@@ -7,6 +7,8 @@ from bcdl.capture.calls import as_array
 from bcdl.compression.quantize.curvature import TINY
 from bcdl.graph.steps import snap
 
+MOST_BIAS_LEVELS = 2**38  # that the coder takes; outputs in unlike units share one step
+
 
 def row_steps(weight: Tensor, wanted: Tensor, limit: int) -> Tensor:
     """Where ±limit of the wanted step would not span its row, it is the wider step

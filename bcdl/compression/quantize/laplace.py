@@ -18,7 +18,7 @@ from torch import Tensor
 
 from bcdl.compression.quantize.curvature import TINY, Curvature, typical
 from bcdl.compression.quantize.feedback import round_blocks, round_columns, stages
-from bcdl.compression.quantize.grid import row_steps
+from bcdl.compression.quantize.grid import MOST_BIAS_LEVELS, row_steps
 from bcdl.compression.quantize.layer import MAX_COLUMNS, Layer, cholesky
 from bcdl.export.gguf.blocks import BLOCK
 from bcdl.graph.steps import snap
@@ -29,7 +29,7 @@ _UNIFORM = 12  # a rounding error's variance is the step squared, over this
 _PRIOR, _DEAD_ZONE = 0.6, 0.7
 _FAINTEST_COLUMN = 0.01  # of the typical column's variance
 _BIAS_PRICE = 0.25  # biases are few, and their curvature is measured roughly
-_BIAS_LEVELS = 4, 256, 1 << 22  # up to the largest bias: fewest, with no known effect, and most
+_BIAS_LEVELS = 4, 256, MOST_BIAS_LEVELS  # up to the largest: fewest, with no known effect, most
 
 
 def rounded(

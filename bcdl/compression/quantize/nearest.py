@@ -9,7 +9,7 @@ import torch
 from bcdl.compression.job import Job
 from bcdl.compression.network.base import Key, Network
 from bcdl.compression.prune.posteriors import Posteriors
-from bcdl.compression.quantize.grid import row_steps
+from bcdl.compression.quantize.grid import MOST_BIAS_LEVELS, row_steps
 from bcdl.compression.quantize.inputs import Reading, read_inputs
 from bcdl.data.examples import Source
 from bcdl.graph.limits import MAX_MAGNITUDE
@@ -25,7 +25,6 @@ _ASSUMED_DEVIATION = 0.1  # where the method has no variance
 _LEAST_DEVIATION = 0.02  # multiplicative noise gives the smallest weights none
 _SNAPPING = 1.125  # a step may shrink by this factor on its way to the file's grid
 _BLIND_BIAS_LEVELS = 4096  # without data, a bias's effect is unknown, so it is kept finely
-_MOST_BIAS_LEVELS = 2**38  # that the coder takes
 
 
 def round_to_nearest(job: Job, network: Network) -> Network:
@@ -125,7 +124,7 @@ def rounded(
 
 
 def _round_bias(weights: Weights) -> Weights:
-    finest = float(np.abs(weights.bias).max(initial=0)) / _MOST_BIAS_LEVELS
+    finest = float(np.abs(weights.bias).max(initial=0)) / MOST_BIAS_LEVELS
     step = snap(max(weights.bias_step, finest))
     bias = np.rint(weights.bias / step).astype(np.float32) * step
     return weights.but(bias=bias, bias_step=float(step))

@@ -133,7 +133,7 @@ KEYS = {
     "compress": ("run", "init", "net", *_COMPRESS, "data", "pixels", "augment", "task", *_JOB),
     "eval": ("run", "file", "samples", "unfamiliar", "data", "task", *_JOB),
     "run": (*_TRAIN, "samples", "unfamiliar", *_COMPRESS, *_JOB),
-    "predict": ("file", "input", "decimal"),
+    "predict": ("file", "input", "decimal", "task"),
     "inspect": ("file",),
     "export": ("file", "format", "integer", "prefix", "name", "data", "task", "allow_worse", *_OUT),
     "report": ("runs", *_OUT),
