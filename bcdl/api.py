@@ -54,6 +54,7 @@ def compress(
     max_flash: int | None = None,
     max_ram: int | None = None,
     max_macs: int | None = None,
+    max_compute: float | None = None,
     threshold: float | None = None,
     step: float | None = None,
     bits: int | None = None,
@@ -94,6 +95,8 @@ def compress(
         max_flash: As `max_bytes`, for integer C once linked for a Cortex-M0 at -Os, code included.
         max_ram: The most bytes of RAM that it may take there, stack included.
         max_macs: The most multiply-adds with a nonzero weight, for one example.
+        max_compute: The share of the multiply-adds in dense and convolutional layers that may
+            stay, on the example. Whole heads, units and channels go, so the model runs faster.
         threshold: Prune where the method's score reaches this.
         step: The rounding step, in posterior standard deviations.
         bits: A fixed width for every weight, in place of `step`.
@@ -114,6 +117,7 @@ def compress(
         max_flash=max_flash,
         max_ram=max_ram,
         max_macs=max_macs,
+        max_compute=max_compute,
         threshold=threshold,
         step=step,
         bits=bits,

@@ -137,7 +137,8 @@ class CompressedModel:
 
     def load_into(self, model: Module) -> Module:
         """Gives `model` every parameter and buffer of a weights-only file, and returns it in
-        evaluation mode. If a tensor does not fit, it is named and nothing changes."""
+        evaluation mode, with its layers narrowed to the file's. If a tensor does not fit, it is
+        named and nothing changes."""
         from torch import nn
 
         from bcdl.capture.loading import load_into

@@ -9,6 +9,7 @@ from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 BatchNorm = _BatchNorm  # of any number of axes, lazy or synchronised
@@ -28,6 +29,17 @@ class Intercept(TorchFunctionMode):
         self.handler = handler
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.handler(func, args, kwargs or {})
+
+
+class Dispatch(TorchDispatchMode):
+    """`Intercept`, for the few ATen operators that those functions come down to."""
+
+    def __init__(self, handler: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self.handler = handler
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.handler(func, args, kwargs or {})
 
 

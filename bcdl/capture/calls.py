@@ -92,6 +92,12 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     return value
 
 
+def first_two(inputs: Inputs) -> Inputs:
+    """Of a batch. One example alone might broadcast where it should not."""
+    count = len(next(tensors_in(inputs)))
+    return map_tensors(lambda x: x[:2] if x.shape[:1] == (count,) else x, inputs)
+
+
 def _is_record(value: Any) -> bool:
     return is_dataclass(value) and not isinstance(value, type)
 

@@ -10,13 +10,23 @@ from torch import Tensor, nn
 
 from bcdl.capture.state import dtype_of, shape_of, tensors_of
 from bcdl.codec.state import FLOATS, State
+from bcdl.codec.widths import Widths
 from bcdl.errors import require
+from bcdl.groups.narrowing import narrow, require_same_versions
 
 _REMEDY = "Build the model as it was when it was compressed"
 
 
 def load_into(state: State, model: nn.Module) -> None:
     """Changes nothing unless every tensor fits. Tensors on the meta device arrive on the CPU."""
+    widths = Widths.of(state)
+    require_same_versions(model, widths)
+    with narrow(model, widths) as undo:
+        _load(state, model)
+        undo.pop_all()
+
+
+def _load(state: State, model: nn.Module) -> None:
     held = model.state_dict(keep_vars=True)
     given = {name: tensor for entry, tensor in tensors_of(state, True) for name in entry.names}
     remedy = f"{_REMEDY}."

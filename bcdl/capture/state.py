@@ -16,6 +16,7 @@ from bcdl.errors import BcdlError, require
 from bcdl.graph.limits import MAX_WEIGHTS
 from bcdl.graph.weights import Weights
 from bcdl.methods.base import NoisyLayer
+from bcdl.methods.products import is_transposed_linear
 
 _SIGNIFICANT_BITS = 11  # of a parameter that is no matrix: as many as float16 has
 _IN_PARTS = "Compress its parts, such as an encoder and a decoder, to a file each."
@@ -148,8 +149,7 @@ def _rounded(
     defers: bool,
 ) -> Rounded:
     path, dot, attribute = entry.names[0].rpartition(".")
-    # Hugging Face's Conv1D is a dense layer that keeps its weight as (inputs, outputs).
-    transposed = isinstance(owner, _TRANSPOSED) or type(owner).__name__ == "Conv1D"
+    transposed = isinstance(owner, _TRANSPOSED) or is_transposed_linear(owner)
     tensor = tensors[entry.names[0]].detach().transpose(0, int(transposed))
     name = path + dot + attribute.replace("weight", "bias")
     bias = entries.get(name)

@@ -1,11 +1,12 @@
 """`bcdl inspect`: what a file takes and gives, and where its bytes go."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 
 from bcdl.codec.grids import Grid
-from bcdl.codec.state import State
+from bcdl.codec.state import Entry, State
+from bcdl.codec.widths import Widths
 from bcdl.errors import printable
 from bcdl.graph.program import Program
 from bcdl.graph.shrink import unused_inputs
@@ -27,7 +28,7 @@ def main(config: Config) -> None:
     rows = [
         [
             printable(name),
-            _shape(shape),
+            shape,
             f"{np.count_nonzero(weights.values):,}",
             str(weights.bits),
             f"{size:,}",
@@ -49,7 +50,7 @@ def _task(task: Task | None) -> str:
     return f"{task.kind}, as {'probabilities' if task.probabilities else gives}{names}"
 
 
-def _of_program(program: Program) -> list[tuple[str, Sequence[int], Weights]]:
+def _of_program(program: Program) -> list[tuple[str, str, Weights]]:
     signature = program.signature
     names = [f"{printable(key)}: " for key in program.keywords] or [""] * len(program.input_shapes)
     inputs = (name + _shape(shape) for name, shape in zip(names, program.input_shapes, strict=True))
@@ -69,7 +70,7 @@ def _of_program(program: Program) -> list[tuple[str, Sequence[int], Weights]]:
     if program.ranges:
         print(f"For integer C: activation ranges, {program.nonzero_macs:,} nonzero multiply-adds")
     return [
-        (_name(program, index), layer.weights.values.shape, layer.weights)
+        (_name(program, index), _shape(layer.weights.values.shape), layer.weights)
         for index, layer in program.layers.items()
     ]
 
@@ -80,11 +81,20 @@ def _name(program: Program, index: int) -> str:
     return f"{index} {type(layer).__name__}" + f", in {side} x {side} tiles" * (side > 1)
 
 
-def _of_state(state: State) -> list[tuple[str, Sequence[int], Weights]]:
+def _of_state(state: State) -> list[tuple[str, str, Weights]]:
     dtypes = dict.fromkeys(entry.dtype for entry in state.entries)
     print(f"Holds: {len(state.entries):,} tensors of {', '.join(dtypes)}")
     print("Takes and gives: what the model's own class does, after load_into")
-    return [(" = ".join(w.names), w.shape, weights) for w, _, _, weights in state.layers.values()]
+    widths = Widths.of(state)
+    for place, (before, after) in widths.counts.items():
+        print(f"Narrowed: {printable(place)} is {after}, of {before}")
+
+    def kept(entry: Entry) -> str:
+        masks = widths.masks(entry.names[0])
+        whole = [len(masks[n]) if n in masks else size for n, size in enumerate(entry.shape)]
+        return _shape(entry.shape) + f", of {_shape(whole)}" * bool(masks)
+
+    return [(" = ".join(w.names), kept(w), weights) for w, _, _, weights in state.layers.values()]
 
 
 def _shape(shape: Iterable[int]) -> str:

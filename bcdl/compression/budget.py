@@ -28,6 +28,7 @@ class Budget:
     settings: Settings
     limits: Limits
     evaluator: Evaluator | None
+    base: Network | None = None  # what the tolerance counts from, if not the model
 
     def spend(
         self,
@@ -57,8 +58,9 @@ class Budget:
     def used(self, network: Network, share: float = 1) -> float:
         """Of a stage's share of the tolerance. A file gets all of `max_error_increase`."""
         assert self.evaluator
-        whole = self.settings.max_error_increase is not None and network.is_quantised
-        return self.evaluator.used(network) / (1 if whole else share)
+        if self.settings.max_error_increase is None:
+            return self.evaluator.used(network, self.base) / share
+        return self.evaluator.used(network) / (1 if network.is_quantised else share)
 
     def encode(self, network: Network) -> Encoded:
         file = CompressedModel(self.limits.ranged(network).encode().content)

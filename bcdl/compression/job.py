@@ -55,6 +55,7 @@ def isolated() -> Iterator[None]:
 @dataclass(eq=False)
 class Job:
     settings: Settings
+    example: Inputs  # as `dense` takes it
     data: Data | None
     dense: Network  # the posterior means, before any stage
     parameters: int
@@ -68,6 +69,7 @@ class Job:
     notes: list[str] = field(default_factory=list)
     threshold: float | None = None
     step: float | None = None
+    narrowed: Network | None = None  # the floats that are left once groups have gone
 
     @classmethod
     @isolated()
@@ -93,6 +95,10 @@ class Job:
         require(
             data or settings.max_error_increase is None,
             "max_error_increase is measured on validation data. Pass data or calibration too.",
+        )
+        require(
+            data or settings.max_compute in (None, 1),
+            "max_compute finds what to remove from examples. Pass data or calibration too.",
         )
         device = next(tensors_in(example)).device
         frozen = frozen_copy(model, False, pageable(model) if settings.weights_only else ())
@@ -134,9 +140,19 @@ class Job:
             "This method gives no pruning scores, so threshold has no effect. Leave it out.",
         )
         dense.require_alive("Training", "Train on more data, or with less weight on the KL")
-        return cls(
-            settings, data, dense, parameters, posteriors, budget, steady, teacher, seed, checkpoint
-        )
+        example = dense.taking(example, data.train) if data else example
+        found = dense, parameters, posteriors, budget, steady
+        return cls(settings, example, data, *found, teacher, seed, checkpoint)
+
+    @property
+    def followed(self) -> Network:
+        """What rounding stays close to."""
+        return self.narrowed or self.dense
+
+    def follow(self, narrowed: Network) -> Network:
+        """Finer steps cannot win back what narrowing lost, so the tolerance counts from here."""
+        self.narrowed, self.budget = narrowed, replace(self.budget, base=narrowed)
+        return narrowed
 
     @property
     def evaluator(self) -> Evaluator | None:

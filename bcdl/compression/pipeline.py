@@ -12,11 +12,14 @@ from typing import NamedTuple
 from bcdl.codec.file import decode, with_check
 from bcdl.compression.budget import Encoded
 from bcdl.compression.calibrate.calibration import calibrate
+from bcdl.compression.evaluate.speed import Speed, speed_of
 from bcdl.compression.finetune.polish import polish
+from bcdl.compression.finetune.recover import recover
 from bcdl.compression.finetune.retrain import retrain
 from bcdl.compression.job import Job, isolated
 from bcdl.compression.network.base import Network
 from bcdl.compression.prune.channels import narrow
+from bcdl.compression.prune.groups import remove_dead_groups, remove_groups
 from bcdl.compression.prune.threshold import prune
 from bcdl.compression.quantize.nearest import round_to_nearest
 from bcdl.errors import WorseError
@@ -34,6 +37,9 @@ class Stage(NamedTuple):
 
 
 _PRUNE = Stage("pruned", "prune: zero the weights that the posterior finds noisy", prune)
+_DEAD = Stage("pruned", "prune: remove the heads, units and channels that died", remove_dead_groups)
+_GROUPS = Stage("pruned", "prune: remove heads, units and channels, and refit", remove_groups)
+_RECOVER = Stage("pruned", "fine-tune: train what remains, in floats", recover)
 _NARROW = Stage("narrowed", "prune: remove the channels that max_ram has no room for", narrow)
 _NEAREST = Stage("plain", "quantize: round each weight to the nearest step", round_to_nearest)
 _CALIBRATE = Stage("calibrated", "quantize: refit each layer, and round by GPTQ", calibrate)
@@ -44,6 +50,10 @@ _POLISH = Stage("tuned", "fine-tune: train each row's step and bias", polish)
 def plan(job: Job) -> list[Stage]:
     settings, tune, data = job.settings, job.settings.tune, job.data
     stages = [_PRUNE] if job.posteriors.scores else []
+    if narrows := (settings.max_compute or 1) < 1:
+        stages += [_GROUPS, _RECOVER] if job.tunes else [_GROUPS]
+    elif stages and settings.weights_only:  # a graph sheds its dead units at every stage
+        stages.append(_DEAD)
     if settings.max_ram:
         stages.append(_NARROW)
 
@@ -51,10 +61,10 @@ def plan(job: Job) -> list[Stage]:
     by_posterior = settings.step or (job.posteriors.variances and data and data.labelled)
     if not data or data.train is data.val or by_posterior:
         return [*stages, _NEAREST, _RETRAIN] if job.tunes else [*stages, _NEAREST]
-    if not job.tunes:
+    reshapes = tune.normalise or tune.mac_weight or (tune.tile or 1) > 1
+    if not job.tunes or (narrows and not reshapes):
         return [*stages, _CALIBRATE]
 
-    reshapes = tune.normalise or tune.mac_weight or (tune.tile or 1) > 1
     long = data.labelled and tune.epochs * len(data.train) >= _LONG * tune.batch_size
     retrains = long or reshapes or tune.lr or job.teacher is not None
     return [*stages, _CALIBRATE, _RETRAIN if retrains else _POLISH]
@@ -66,6 +76,7 @@ class Result:
     files: dict[str, Encoded]  # of those that are quantised
     chosen: str
     failure: str | None  # why it must not be used, unless `allow_worse` is given
+    speed: Speed | None  # if groups were removed
 
     @property
     def file(self) -> CompressedModel:
@@ -100,9 +111,11 @@ def run(job: Job, say: Callable[[str], None] = print) -> Result:
     if failure and job.settings.allow_worse:
         job.notes.append(failure)
         failure = None
-    return Result(
-        networks, files, chosen, failure and f"{failure} allow_worse accepts it as it is."
-    )
+    speed = job.narrowed and speed_of(job.dense, files[chosen].decoded, job.example)
+    if speed:
+        say(str(speed))
+    failure = failure and f"{failure} allow_worse accepts it as it is."
+    return Result(networks, files, chosen, failure, speed)
 
 
 def _evaluation(job: Job) -> str:

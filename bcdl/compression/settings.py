@@ -20,6 +20,7 @@ class Tuning:
         epochs: More give a better file. 0 turns fine-tuning off.
         batch_size: Examples in an update.
         lr: Adam's rate for the integers, in steps. If unset, it is higher the shorter the run.
+            After `max_compute` it is for the floats, in thousandths of a layer's usual weight.
         rate_weight: The price of size. With a limit on size it is only the first price.
         mac_weight: The price of multiply-adds: the loss, in nats, that all of them are worth.
         distill: The share of the loss that follows the teacher, by default the model itself. If
@@ -89,6 +90,7 @@ class Settings:
     max_flash: int | None = None
     max_ram: int | None = None
     max_macs: int | None = None  # multiply-adds with a nonzero weight, for one example
+    max_compute: float | None = None  # the share of the multiply-adds that stays, zeros included
     threshold: float | None = None  # prune where the method's score, log alpha, reaches this
     step: float | None = None  # the rounding step, in posterior standard deviations
     bits: int | None = None  # a fixed width for every weight, in place of `step`
@@ -104,13 +106,13 @@ class Settings:
     @property
     def constraints(self) -> str:
         """All that was given and may keep a file from being finer, as the user wrote it."""
-        keys = (*_LIMITS, "max_error_increase", "bits", "step", "threshold")
+        keys = (*_LIMITS, "max_compute", "max_error_increase", "bits", "step", "threshold")
         values = ((key, getattr(self, key)) for key in keys)
         return " and ".join(f"{key}={value}" for key, value in values if value is not None)
 
     def __post_init__(self) -> None:
         require(isinstance(self.tune, Tuning), "tune must be a bcdl.Tuning.")
-        for key in ("threshold", "step", "max_error_increase", *_LIMITS):
+        for key in ("threshold", "step", "max_error_increase", "max_compute", *_LIMITS):
             value = getattr(self, key)
             require(not isinstance(value, str), f"{key} must be a number, not {value!r}.")
         require(self.threshold is None or not isnan(self.threshold), "threshold must be a number.")
@@ -125,6 +127,11 @@ class Settings:
         require(
             not (self.weights_only and (self.tune.normalise or (self.tune.tile or 1) > 1)),
             "tune.normalise or tune.tile needs the model's graph. Leave it out, or weights_only.",
+        )
+        require(
+            self.max_compute is None or 0 < self.max_compute <= 1,
+            "max_compute is the share of the multiply-adds that may stay: above 0 and at most 1, "
+            f"such as 0.5, and not {self.max_compute}.",
         )
         bits, increase = self.bits, self.max_error_increase
         require(bits is None or bits in range(2, 17), f"bits must be from 2 to 16, not {bits}.")

@@ -7,6 +7,7 @@ from safetensors.torch import load, save
 
 from bcdl.capture.state import tensors_of
 from bcdl.codec.state import State
+from bcdl.codec.widths import at_full_width
 from bcdl.errors import require
 from bcdl.export.footprint import Footprint, write_files
 
@@ -14,6 +15,7 @@ from bcdl.export.footprint import Footprint, write_files
 def write(state: State, folder: Path) -> Footprint:
     """Writes `model.safetensors`. The format has no ties, so a tied tensor stands under each of
     its names, which lets `load_state_dict` take it strictly."""
+    state = at_full_width(state)
     tensors = {
         name: tensor.contiguous().clone() if number else tensor.contiguous()
         for entry, tensor in tensors_of(state)

@@ -10,6 +10,7 @@ import torch
 
 from bcdl.capture.loading import load_into
 from bcdl.codec.state import State
+from bcdl.codec.widths import at_full_width
 from bcdl.errors import require
 from bcdl.export.footprint import Footprint, write_files
 from bcdl.nets.hub import require_transformers
@@ -37,7 +38,9 @@ def processor_of(state: State) -> Any:
 
 
 def write(state: State, folder: Path) -> Footprint:
-    """Writes what `save_pretrained` does, with the tokenizer or processor."""
+    """Writes what `save_pretrained` does, with the tokenizer or processor. A config has one width
+    for all layers, so removed units come back as zeros."""
+    state = at_full_width(state)
     stored, model = _stored(state), model_of(state)
     if model.can_generate():  # the file's own follow, which saving may refuse
         model.generation_config = type(model.generation_config)()

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from bcdl.methods.products import Plain, Product, spread, taken
+from bcdl.methods.products import Plain, Product, is_transposed_linear, spread, taken
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,11 @@ class NoisyLayer(nn.Module):
         self.steps = 0  # optimiser steps so far
         self.total_steps = 1  # the length of the run; `convert` sets it
         self.live: tuple[Tensor, Tensor, int] | None = None  # set while dead units are aside
-        own = [mean for mean in (self.weight, self.bias) if mean is not None]
+        self.stand_for(layer)
+
+    def stand_for(self, layer: nn.Module) -> None:
+        """Makes it the layer that `frozen` gives back."""
+        own = [mean for mean in (layer.weight, layer.bias) if isinstance(mean, Tensor)]
         hollow = {id(mean): nn.Parameter(mean.detach().to("meta")) for mean in own}
         self._plain = (copy.deepcopy(layer, hollow),)  # in a tuple, so that it is no child
 
@@ -138,11 +142,11 @@ class NoisyLayer(nn.Module):
         y = self.sample(x)
         return spread(y, axis, rows, outputs) if rows.numel() < outputs else y
 
-    def frozen(self) -> Plain:
+    def frozen(self) -> nn.Module:
         """A plain layer that gives what evaluation gives."""
-        posterior = self.posterior()
-        plain = copy.deepcopy(self._plain[0])
-        plain.weight = nn.Parameter(posterior.mean.detach().clone(), self.weight.requires_grad)
+        posterior, plain = self.posterior(), copy.deepcopy(self._plain[0])
+        mean = posterior.mean.T.contiguous() if is_transposed_linear(plain) else posterior.mean
+        plain.weight = nn.Parameter(mean.detach().clone(), self.weight.requires_grad)
         if posterior.bias is not None:
             learns = (self.weight if self.bias is None else self.bias).requires_grad
             plain.bias = nn.Parameter(posterior.bias.detach().clone(), learns)

@@ -29,7 +29,8 @@ class BayesCompressionLayer(ScaleMixture):
 
     @classmethod
     def scale_kl(cls, layers: Sequence[Self]) -> Tensor:
-        return kl_log_uniform(*chain(*((layer.scale, layer.scale_log_var) for layer in layers)))
+        moments = (map(layer.leading, (layer.scale, layer.scale_log_var)) for layer in layers)
+        return kl_log_uniform(*chain(*moments))
 
     def constrain(self) -> None:
         super().constrain()

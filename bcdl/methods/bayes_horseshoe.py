@@ -28,10 +28,10 @@ class LogNormal(nn.Module):
         self.log_var = nn.Parameter(torch.full_like(mean, INITIAL_LOG_VAR))
 
 
-def _kl_gamma(factors: Sequence[LogNormal], power: int) -> Tensor:
+def _kl_gamma(factors: Sequence[tuple[Tensor, ...]], power: int) -> Tensor:
     """From Gamma(1/2, 1) for a power of 1, and from InvGamma(1/2, 1) for -1."""
-    m = power * widened(torch.cat([factor.mean.flatten() for factor in factors]))
-    log_var = widened(torch.cat([factor.log_var.flatten() for factor in factors]))
+    m = power * widened(torch.cat([mean.flatten() for mean, _ in factors]))
+    log_var = widened(torch.cat([each.flatten() for _, each in factors]))
     return ((m + log_var.exp() / 2).exp() - (m + log_var + 1 + log(2)) / 2).sum()
 
 
@@ -43,6 +43,7 @@ class BayesHorseshoeLayer(ScaleMixture):
 
     score_name = "minus the log of the scale's mode"
     threshold = 6.0
+    has_layer_scale = True
 
     def __init__(
         self, layer: Plain, max_variance: float = 1.0, group: str = "auto", tau0: float = 1e-5
@@ -69,8 +70,8 @@ class BayesHorseshoeLayer(ScaleMixture):
 
     @classmethod
     def scale_kl(cls, layers: Sequence[Self]) -> Tensor:
-        a = [factor for layer in layers for factor in (layer.shared_scale_a, layer.scale_a)]
-        b = [factor for layer in layers for factor in (layer.shared_scale_b, layer.scale_b)]
+        a = [each for x in layers for each in x._moments(x.shared_scale_a, x.scale_a)]
+        b = [each for x in layers for each in x._moments(x.shared_scale_b, x.scale_b)]
         return _kl_gamma(a, 1) + _kl_gamma(b, -1)
 
     def constrain(self) -> None:
@@ -80,6 +81,9 @@ class BayesHorseshoeLayer(ScaleMixture):
         if self.normalised:
             least = 2 * (_LEAST_SHARED - self.log_tau0) - self.shared_scale_a.mean
             self.shared_scale_b.mean.clamp_(min=least)
+
+    def _moments(self, shared: LogNormal, own: LogNormal) -> list[tuple[Tensor, ...]]:
+        return [(shared.mean, shared.log_var), (self.leading(own.mean), self.leading(own.log_var))]
 
     def _log_scale(self) -> tuple[Tensor, Tensor]:
         """The mean and variance of log z, which is normal."""

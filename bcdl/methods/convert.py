@@ -15,8 +15,9 @@ from bcdl.errors import BcdlError, require, suggest
 from bcdl.methods.base import NoisyLayer, total_kl
 from bcdl.methods.copying import copy_of, deep_copy
 from bcdl.methods.none import NoneLayer
-from bcdl.methods.products import Plain
-from bcdl.methods.usage import Example, Usage
+from bcdl.methods.products import Plain, is_transposed_linear
+from bcdl.methods.sharing import share_scales
+from bcdl.methods.usage import Example, Usage, arguments_of
 from bcdl.torch_internals import COMPILED, AttentionProjection, has_forward_hooks, remove_pre_hook
 
 Options = Mapping[str, Any]
@@ -43,8 +44,9 @@ def convert(
         per_layer: Options that differ on the layers that each name or pattern matches.
         total_steps: The optimiser steps that training will take, for methods that ramp up.
         example_input: A batch, as a tensor, a tuple or a dict of keywords. It shows in which order
-            the layers are called, and whose weights are read directly. Without it, the order
-            is that of definition, and a net that reads a weight is refused at its first call.
+            the layers are called, whose weights are read directly, and which units share a scale.
+            Without it, the order is that of definition, the first call shows those units, and a
+            net that reads a weight is refused at that call.
         options: The method's own, for every layer.
     """
     require(isinstance(net, nn.Module), f"Pass a torch module, not a {type(net).__name__}.")
@@ -60,8 +62,10 @@ def convert(
     )
     for layer in noisy_layers(model).values():
         layer.total_steps = max(1, total_steps)
-    if example_input is None and not isinstance(model, NoisyLayer) and _scaling_layers(model):
-        model.register_forward_pre_hook(_refuse_direct_reads, with_kwargs=True)
+    if example_input is not None:
+        share_scales(noisy_layers(model), unwrap(net), *arguments_of(example_input))
+    elif not isinstance(model, NoisyLayer) and _scaling_layers(model):
+        model.register_forward_pre_hook(_watch_first_call, with_kwargs=True)
     return model
 
 
@@ -79,6 +83,9 @@ def convert_by(
     """`convert`, for a net whose use of its layers is known."""
     model = copy_of(net)
     plain = {name: module for name, module in model.named_modules() if _convertible(module)}
+    for name in usage.exposed & plain.keys():  # whoever reads such a weight expects it unturned
+        if is_transposed_linear(plain[name]):
+            del plain[name]
     require(plain, "This model has no Linear, Conv1d or Conv2d layer to convert.")
 
     patterns = ["*"] if layers is None else [layers] if isinstance(layers, str) else layers
@@ -147,23 +154,25 @@ def frozen_copy(model: nn.Module, prune: bool, shared: Iterable[Tensor] = ()) ->
         for key, score in (("weight", posterior.score), ("bias", posterior.bias_score)):
             mean, source = getattr(plain, key), getattr(layer, key)
             if prune and mean is not None and score is not None:
-                mean.masked_fill_(score >= layer.threshold, 0)
+                turned = key == "weight" and is_transposed_linear(plain)
+                (mean.T if turned else mean).masked_fill_(score >= layer.threshold, 0)
             # Every module that shares this parameter then gets the same copy.
-            if source is not None and torch.equal(mean, source):
+            if source is not None and not is_transposed_linear(plain) and torch.equal(mean, source):
                 setattr(plain, key, replacements.setdefault(id(source), mean))
     replacements = {id(x): nn.Parameter(x.detach(), x.requires_grad) for x in shared} | replacements
     frozen = copy_of(model, replacements).eval()
     for module in frozen.modules():
-        remove_pre_hook(module, _refuse_direct_reads)
+        remove_pre_hook(module, _watch_first_call)
     return frozen
 
 
-def _refuse_direct_reads(model: nn.Module, args: Any, kwargs: Any) -> None:
+def _watch_first_call(model: nn.Module, args: Any, kwargs: Any) -> None:
     """A hook by which the first call stands in for the example that `convert` was not given."""
     if torch.compiler.is_compiling():
         return
+    plain = freeze(model, prune=False)
     try:
-        read = Usage.seen(freeze(model, prune=False), *deep_copy((args, kwargs))).exposed
+        read = Usage.seen(plain, *deep_copy((args, kwargs))).exposed
     except Exception:  # the call itself will show what is wrong with its arguments
         read = set()
     names = ", ".join(name for name in _scaling_layers(model) if name in read)
@@ -172,7 +181,8 @@ def _refuse_direct_reads(model: nn.Module, args: Any, kwargs: Any) -> None:
         f"The net reads the weights of {names} directly, and would miss their scales and pruning. "
         "Give convert an example_input, or leave those out of layers.",
     )
-    remove_pre_hook(model, _refuse_direct_reads)
+    share_scales(noisy_layers(model), plain, *deep_copy((args, kwargs)))
+    remove_pre_hook(model, _watch_first_call)
 
 
 def noisy_layers(model: nn.Module) -> dict[str, NoisyLayer]:
@@ -217,7 +227,15 @@ def _convertible(module: nn.Module) -> bool:
     # A subclass with its own forward may compute anything, so it stays as it is.
     forwards = (nn.Linear.forward, nn.Conv1d.forward, nn.Conv2d.forward)
     # So does the projection inside attention, which reads its weight and never calls it.
-    return type(module).forward in forwards and not isinstance(module, AttentionProjection)
+    usual = type(module).forward in forwards and not isinstance(module, AttentionProjection)
+    return usual or is_transposed_linear(module)
+
+
+def _as_linear(layer: Any) -> nn.Linear:
+    linear = nn.Linear(*layer.weight.shape, device="meta")
+    linear.weight = nn.Parameter(layer.weight.detach().T.contiguous(), layer.weight.requires_grad)
+    linear.bias = layer.bias
+    return linear
 
 
 def _matching(pattern: str, names: Iterable[str]) -> list[str]:
@@ -227,7 +245,6 @@ def _matching(pattern: str, names: Iterable[str]) -> list[str]:
 
 
 def _wrap(kind: type[NoisyLayer], name: str, layer: Any, options: Options) -> NoisyLayer:
-    assert isinstance(layer, Plain)
     known = list(inspect.signature(kind).parameters)[1:]
     for key in options:
         remedy = suggest(key, known) if known else "It takes none."
@@ -243,12 +260,14 @@ def _wrap(kind: type[NoisyLayer], name: str, layer: Any, options: Options) -> No
             not has_forward_hooks(layer),
             "it has a forward hook, which would be lost. Register hooks after converting.",
         )
-        noisy = kind(layer, **options).train(layer.training)
+        noisy = kind(layer if isinstance(layer, Plain) else _as_linear(layer), **options)
+        noisy.train(layer.training).stand_for(layer)
     except BcdlError as error:
         raise BcdlError(f"{place}: {error}") from error
     except TypeError as error:
         raise BcdlError(f"{place}: an option has the wrong type in {options}.") from error
-    for key in layer.__constants__:  # a net's forward may read in_features and the like
+    # A net's forward may read in_features and the like.
+    for key in getattr(layer, "__constants__", ["nf"]):
         setattr(noisy, key, getattr(layer, key))
     return noisy
 

@@ -17,6 +17,11 @@ _ONEDNN = (
 _ONEDNN_MULTIPLY_ADDS = 1_500_000  # below this, a call's set-up costs more than it saves
 
 
+def is_transposed_linear(module: nn.Module) -> bool:
+    """Hugging Face's Conv1D is a dense layer that keeps its weight as (inputs, outputs)."""
+    return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
+
+
 @dataclass(frozen=True)
 class Product:
     spatial_axes: int = 0

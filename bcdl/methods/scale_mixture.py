@@ -1,8 +1,8 @@
 """What both priors of Bayesian Compression (Louizos, Ullrich and Welling 2017) share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -16,14 +16,26 @@ from bcdl.methods.products import Plain
 from bcdl.torch_internals import BatchNorm
 
 
+class Tie(NamedTuple):
+    """The scales at `ours` in a layer are those at `theirs` in the leader, which may be itself."""
+
+    leader: "ScaleMixture"
+    theirs: Tensor
+    ours: Tensor
+
+
 class ScaleMixture(GaussianLayer):
     """w = z * wt, where wt has a standard normal prior and a whole group shares the scale z.
 
     A group is a dense layer's input feature, or a convolution's output channel with its bias.
+    Those that can only be removed together, such as a head's, are tied to one scale.
     A subclass supplies the distribution of z, and its KL in `scale_kl`.
     """
 
+    has_layer_scale = False  # z has a factor of the whole layer, so layers cannot share a z
     normalised = False  # its net has BatchNorm
+    _ties: tuple[Tie, ...] = ()
+    _ties_checked = True
 
     def __init__(self, layer: Plain, max_variance: float = 1.0, group: str = "auto") -> None:
         super().__init__(layer, max_variance)
@@ -61,6 +73,32 @@ class ScaleMixture(GaussianLayer):
             if layer.group == "auto" and (normalised or layer.is_last):
                 layer._group_by(outputs=False)
 
+    @property
+    def ties(self) -> tuple[Tie, ...]:
+        """A tie holds only where the scales are equal. Loaded ones may have been trained apart."""
+        if not self._ties_checked:
+            self._ties = tuple(tie for tie in self._ties if self._is_equal(tie))
+            self._ties_checked = True
+        return self._ties
+
+    def tie(self, tie: Tie) -> None:
+        self._ties += (tie,) * self._is_equal(tie)
+
+    def untie(self) -> None:
+        self._ties = ()
+
+    def set_extra_state(self, state: Tensor) -> None:
+        super().set_extra_state(state)
+        self._ties_checked = False
+
+    def leading(self, by_group: Tensor) -> Tensor:
+        """Without the entries that follow another, so that the KL counts each scale once."""
+        if not self.ties:
+            return by_group
+        leads = torch.ones(by_group.shape[-1], dtype=torch.bool)
+        leads[torch.cat([tie.ours for tie in self.ties])] = False
+        return by_group[..., leads.nonzero()[:, 0]]
+
     def sample(self, x: Tensor) -> Tensor:
         moments = (self.weight, self.log_var, self.bias, self.bias_log_var)
         if self.by_outputs:
@@ -68,7 +106,7 @@ class ScaleMixture(GaussianLayer):
         return gaussian_product(self.product, self._scaled(x), *moments, logs=True)
 
     def posterior(self) -> Posterior:
-        scales = self.scale_posterior()
+        scales = self._tied(lambda layer: layer.scale_posterior())
         z_mean, z_variance, score = map(self._along_weight, scales)
         variance = (z_mean**2 + z_variance) * self.log_var.exp() + z_variance * self.weight**2
         bias, bias_score = self.bias, None
@@ -94,6 +132,7 @@ class ScaleMixture(GaussianLayer):
         super().constrain()
         if self.bias_log_var is not None:
             self.bias_log_var.clamp_(max=self.max_log_var)
+        self._follow()
 
     def draw(self, std: float) -> None:
         for name, parameter in self.named_parameters():
@@ -102,20 +141,50 @@ class ScaleMixture(GaussianLayer):
             elif "scale" in name:
                 parameter.data += std * torch.randn_like(parameter)
         NoisyLayer.draw(self, std)
+        self._follow()
+
+    def _follow(self) -> None:
+        """Copies the leaders' parameters, so that a state dict is right without the ties."""
+        for leader, theirs, ours in self.ties:
+            for own, led in zip(self._by_group(), leader._by_group(), strict=True):
+                own.data[..., ours] = led.data[..., theirs]
 
     def _group_by(self, outputs: bool) -> None:
         self.by_outputs = outputs
         rows, columns = self.weight.shape[:2]
         shape = (rows,) if outputs else (1, columns * self.product.groups)
+        self._groups = shape[-1]
         self.make_scales(self.weight.new_zeros(shape))
+
+    def _by_group(self) -> list[Tensor]:
+        """The parameters of z that have an entry for each group."""
+        scales = (p for name, p in self.named_parameters() if "scale" in name)
+        return [parameter for parameter in scales if parameter.shape[-1:] == (self._groups,)]
+
+    def _is_equal(self, tie: Tie) -> bool:
+        pairs = zip(self._by_group(), tie.leader._by_group(), strict=True)
+        return all(own[..., tie.ours].equal(led[..., tie.theirs]) for own, led in pairs)
+
+    def _tied(self, of: Callable[["ScaleMixture"], Sequence[Tensor]]) -> Sequence[Tensor]:
+        """What `of` gives for each group, with its leader's in place of a follower's."""
+        found = own = of(self)
+        for leader, theirs, ours in self.ties:
+            pairs = zip(found, own if leader is self else of(leader), strict=True)
+            found = [x.index_copy(-1, ours.to(x.device), led[..., theirs]) for x, led in pairs]
+        return found
 
     def _scaled(self, x: Tensor) -> Tensor:
         """x times z, which is drawn for each example and shared by all positions of a channel."""
         axes = self.product.spatial_axes
-        if x.dim() == 2 and not axes:
+        if x.dim() == 2 and not axes and not self.ties:
             return x * self.sample_scales(noise_like(x))
         channels = x.new_empty(x.shape[: x.dim() - axes])
-        z = self.sample_scales(noise_like(channels))
+
+        def drawn(layer: ScaleMixture) -> list[Tensor]:
+            like = channels if layer is self else x.new_empty(*channels.shape[:-1], layer._groups)
+            return [layer.sample_scales(noise_like(like))]
+
+        (z,) = self._tied(drawn)
         return x * z.view(*channels.shape, *[1] * axes)
 
     def _along_weight(self, per_group: Tensor) -> Tensor:

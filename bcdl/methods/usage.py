@@ -2,7 +2,8 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from bcdl.errors import BcdlError
 from bcdl.methods.copying import copy_of
-from bcdl.methods.products import Plain
+from bcdl.methods.products import Plain, is_transposed_linear
 from bcdl.torch_internals import Intercept, tensor_leaves
 
 Example = Tensor | tuple[Any, ...] | Mapping[str, Any]
@@ -35,9 +36,8 @@ class Usage:
         tied = {name for m, name in layers if any(holders[p] > 1 for p in m.parameters(False))}
         if example is None:
             return cls(defined, tied)
-        args = example if isinstance(example, tuple) else (example,)
         try:
-            seen = cls.seen(model, *((), example) if isinstance(example, Mapping) else (args, {}))
+            seen = cls.seen(model, *arguments_of(example))
         except Exception as error:
             raise BcdlError(
                 f"The model cannot run on example_input: {error}. Give a batch as the model takes "
@@ -47,8 +47,11 @@ class Usage:
 
     @classmethod
     def seen(cls, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Usage":
-        # A forward may count its calls, cache its inputs or draw random numbers.
-        scratch = copy_of(model, {id(p): p for p in model.parameters()}).eval()
+        with scratch_copy(model) as scratch:
+            return cls._watched(scratch, args, kwargs)
+
+    @classmethod
+    def _watched(cls, scratch: nn.Module, args: Sequence[Any], kwargs: Any) -> "Usage":
         names, usage = _layers(scratch), cls([], set())
         owners = {id(p): name for layer, name in names.items() for p in layer.parameters(False)}
         running: list[str] = []
@@ -70,15 +73,28 @@ class Usage:
         for layer in names:
             layer.register_forward_pre_hook(enter, prepend=True)
             layer.register_forward_hook(lambda layer, *_: running.remove(names[layer]))
-        gpus = {p.device for p in model.parameters() if p.is_cuda}
-        quiet = warnings.catch_warnings(action="ignore")
-        with torch.random.fork_rng(gpus), torch.no_grad(), quiet, Intercept(note_reads):
+        with Intercept(note_reads):
             scratch(*args, **kwargs)
         return usage
 
 
+def arguments_of(example: Example) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    if isinstance(example, Mapping):
+        return (), example
+    return example if isinstance(example, tuple) else (example,), {}
+
+
+@contextmanager
+def scratch_copy(model: nn.Module) -> Iterator[nn.Module]:
+    """A forward may count its calls, cache its inputs or draw random numbers."""
+    gpus = {p.device for p in model.parameters() if p.is_cuda}
+    with torch.random.fork_rng(gpus), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        yield copy_of(model, {id(p): p for p in model.parameters()}).eval()
+
+
 def _layers(model: nn.Module) -> dict[nn.Module, str]:
-    return {module: name for name, module in model.named_modules() if isinstance(module, Plain)}
+    modules = model.named_modules()
+    return {m: name for name, m in modules if isinstance(m, Plain) or is_transposed_linear(m)}
 
 
 def _takes_values(operation: str, first: bool) -> bool:

@@ -10,7 +10,9 @@ import bcdl
 from bcdl import Tuning
 from bcdl.compression.data import Data
 from bcdl.compression.finetune.polish import polish
+from bcdl.compression.finetune.recover import recover
 from bcdl.compression.pipeline import plan
+from bcdl.compression.prune.groups import remove_dead_groups, remove_groups
 from bcdl.compression.search import search
 from bcdl.data.examples import Examples
 
@@ -25,10 +27,10 @@ def mlp():
     ("method", "data", "options", "stages"),
     [
         (None, None, {}, "plain"),
-        ("bayes_compression", None, {}, "pruned plain"),
-        ("bayes_compression", "labels", {"tune": NONE}, "pruned plain"),
-        ("bayes_compression", "labels", {"tune": SHORT}, "pruned plain tuned"),
-        ("bayes_compression", "inputs", {"tune": NONE}, "pruned calibrated"),
+        ("bayes_compression", None, {}, "pruned dead plain"),
+        ("bayes_compression", "labels", {"tune": NONE}, "pruned dead plain"),
+        ("bayes_compression", "labels", {"tune": SHORT}, "pruned dead plain tuned"),
+        ("bayes_compression", "inputs", {"tune": NONE}, "pruned dead calibrated"),
         (None, "labels", {"tune": NONE}, "calibrated"),
         (None, "labels", {"tune": NONE, "step": 1}, "plain"),
         (None, "labels", {"tune": SHORT}, "calibrated polished"),
@@ -36,6 +38,9 @@ def mlp():
         (None, "inputs", {"tune": LONG}, "calibrated polished"),
         (None, "inputs", {"tune": Tuning(lr=0.1)}, "calibrated tuned"),
         (None, "inputs", {"tune": NONE, "max_ram": 500}, "narrowed calibrated"),
+        (None, "inputs", {"tune": NONE, "max_compute": 1}, "calibrated"),
+        (None, "inputs", {"tune": NONE, "max_compute": 0.5}, "groups calibrated"),
+        (None, "labels", {"tune": LONG, "max_compute": 0.5}, "groups recovered calibrated"),
     ],
 )
 def test_the_options_give_the_documented_stages(method, data, options, stages):
@@ -44,7 +49,13 @@ def test_the_options_give_the_documented_stages(method, data, options, stages):
     model = bcdl.convert(net, method) if method else net
     options = options | {"weights_only": "max_ram" not in options}
     job = job_of(model, x, Data(*examples.hold_out(10)) if data else None, **options)
-    names = ["polished" if stage.apply is polish else stage.name for stage in plan(job)]
+    known = {
+        polish: "polished",
+        remove_dead_groups: "dead",
+        remove_groups: "groups",
+        recover: "recovered",
+    }
+    names = [known.get(stage.apply, stage.name) for stage in plan(job)]
     assert names == stages.split()
 
 

@@ -137,3 +137,19 @@ def test_calibration_on_one_input_repeated_is_refused():
     x = torch.ones(50, 8)
     with pytest.raises(bcdl.BcdlError, match="all the same"):
         bcdl.compress(nn.Linear(8, 3), x[:1], weights_only=True, calibration=x)
+
+
+def test_a_metric_that_is_higher_for_the_better_model_is_refused(x):
+    def accuracy(outputs, targets):
+        return (outputs.argmax(1) == targets).float().mean()
+
+    with pytest.raises(bcdl.BcdlError, match="lower for a better model"):
+        bcdl.compress(finder(), x[:1], data=(x, finder()(x).argmax(1)), metric=accuracy)
+
+
+def test_calibration_keeps_a_small_bias_beside_a_huge_one():
+    net, x = nn.Linear(6, 2).requires_grad_(False), torch.randn(600, 6)
+    net.weight *= torch.tensor([[5e4], [0.01]])
+    net.bias[:] = torch.tensor([3e5, 0.05])
+    miss = bcdl.compress(net, x[:1], calibration=x).predict(x) - net(x).numpy()
+    assert (np.square(miss).mean(0) < 0.01 * net(x).var(0).numpy()).all()

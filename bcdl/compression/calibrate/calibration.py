@@ -34,7 +34,7 @@ from bcdl.progress import progress
 _SHARE = 0.4  # of the tolerance
 _DIVERGENCES = [0, *(2 ** np.arange(-18, 2, 1 / 6)).tolist()]  # that are foreseen, in nats
 _FIRST_DIVERGENCE = 0.005
-_EXAMPLES = 1024  # of labelled data, whose size was chosen for tuning; more add little
+_EXAMPLES = 1024  # of data whose size was chosen for tuning; more add little
 _FEWEST_BATCHES, _LARGEST_BATCH = 8, 64
 _PRUNED = 0.2  # a layer with this share of exact zeros keeps them
 _LARGE = 2_000_000  # weights; a pass then takes long, so searches settle for less
@@ -46,15 +46,11 @@ Chooser = Callable[[Key, Callable[[float], Weights]], Weights]
 
 def calibrate(job: Job, network: Network) -> Network:
     """It follows the model itself, and so also makes up for what earlier stages removed."""
-    assert job.data
     assert job.evaluator
-    settings, examples = job.settings, job.data.train
-    examples = network.view(examples.at_most(_EXAMPLES) if examples.labelled else examples)
-    size = min(examples.batch_size, _LARGEST_BATCH, -(-len(examples) // _FEWEST_BATCHES))
-    batches = (inputs for inputs, _ in examples.batches(size))
+    settings, batches = job.settings, batches_for(job, network)
     calibration = Calibration(
         network,
-        job.dense,
+        job.followed,
         batches,
         job.evaluator.criterion,
         job.seed,
@@ -71,6 +67,15 @@ def calibrate(job: Job, network: Network) -> Network:
     tries, near = (2, 0.5) if calibration.is_large else (6, 0.8)
     effort = {"start": _FIRST_DIVERGENCE, "tries": tries, "near": near}
     return job.budget.spend(_DIVERGENCES, calibration.at, None if finest else _SHARE, **effort)[1]
+
+
+def batches_for(job: Job, network: Network) -> Iterable[Inputs]:
+    assert job.data
+    examples = job.data.train
+    if examples.labelled or job.tunes:
+        examples = examples.at_most(_EXAMPLES)
+    size = min(examples.batch_size, _LARGEST_BATCH, -(-len(examples) // _FEWEST_BATCHES))
+    return (inputs for inputs, _ in network.view(examples).batches(size))
 
 
 class Calibration:

@@ -25,6 +25,8 @@ from bcdl.tasks.comparison import Comparison, Tally
 from bcdl.tasks.scores import score
 from bcdl.tasks.task import Task
 
+_CLEARLY = 0.25  # of a metric's value, which chance does not explain
+
 
 class Evaluation(NamedTuple):
     comparison: Comparison
@@ -90,9 +92,17 @@ class Evaluator:
         own = {"loss": loss - self.baseline.loss, "metric": round(metric - self.baseline.metric, 9)}
         return comparison.rises | own
 
-    def used(self, network: Network) -> float:
-        """The share of the tolerance."""
-        return inf if network.is_constant else self.tolerance.used(self.rises(network))
+    def used(self, network: Network, base: Network | None = None) -> float:
+        """The share of the tolerance. Beyond a `base`, it still must not tip the verdict."""
+        if network.is_constant:
+            return inf
+        rises = self.rises(network)
+        if base:
+            before = self.rises(base)
+            if self.tolerance.is_worse(rises) > self.tolerance.is_worse(before):
+                return inf
+            rises = {name: rise - before[name] for name, rise in rises.items()}
+        return self.tolerance.used(rises)
 
     def increase(self, network: Network) -> float:
         """Of the measure that leads: in percentage points, unless it is the user's own."""
@@ -106,9 +116,12 @@ class Evaluator:
 
     def rank(self, network: Network) -> tuple[float, ...]:
         """Lower is more accurate."""
-        rises = self.rises(network)
-        smooth = rises["loss" if self.scoring.knows_loss else "divergence"]
-        return self.tolerance.is_worse(rises), self.increase(network), smooth
+        worse = self.tolerance.is_worse(self.rises(network))
+        return worse, self.increase(network), self.smooth(network)
+
+    def smooth(self, network: Network) -> float:
+        """The rise in what fine-tuning lowers."""
+        return self.rises(network)["loss" if self.scoring.knows_loss else "divergence"]
 
     def check(self, network: Network) -> Check:
         comparison, _, metric = self._evaluation(network)
@@ -155,6 +168,8 @@ class Evaluator:
             pooled = tally.comparison()
             divergence = max(comparison.divergence, pooled.divergence)
             comparison = replace(comparison, parts=pooled.parts, divergence=divergence)
+        if pairs and network is None and not (self.criterion.labelled and self._is_at_chance()):
+            _require_lower_is_better(metric, pairs)
         loss = float(torch.stack(losses).sum()) / len(self.data.val) if losses else 0.0
         return Evaluation(comparison, loss, _own_metric(metric, pairs) if pairs else 0.0)
 
@@ -177,6 +192,17 @@ class Evaluator:
         if batch.targets is not None:
             return batch.targets
         return self.criterion.losses[0].answers(batch.theirs[0])
+
+
+def _require_lower_is_better(metric: Any, pairs: list[tuple[Tensor, Tensor]]) -> None:
+    """Every choice would else go to the worse file."""
+    mixed = [(outputs.roll(len(outputs) // 2, 0), targets) for outputs, targets in pairs]
+    own, by_chance = _own_metric(metric, pairs), _own_metric(metric, mixed)
+    require(
+        not by_chance < own - _CLEARLY * abs(own),
+        f"metric must be lower for a better model. It gives {own:.3g} for this one, and "
+        f"{by_chance:.3g} with its outputs shuffled. Return an error, such as 1 - accuracy.",
+    )
 
 
 def _own_metric(metric: Any, pairs: list[tuple[Tensor, Tensor]]) -> float:

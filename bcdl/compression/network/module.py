@@ -1,7 +1,7 @@
 """The user's own module as a network. Its file holds the state dict, and no graph."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -13,10 +13,12 @@ from bcdl.capture.precision import widen
 from bcdl.capture.state import holders, pageable, state_of, tensors_of, weight_of
 from bcdl.codec import file
 from bcdl.codec.state import Entry, Rounded, State
+from bcdl.codec.widths import Widths
 from bcdl.compression.network.base import Key, Network, Runner, Slot
 from bcdl.export.footprint import narrowest
 from bcdl.graph.ops import Origin
 from bcdl.graph.weights import Array, Weights, along_channels
+from bcdl.groups.narrowing import narrow
 from bcdl.methods.copying import copy_of
 from bcdl.scratch import Scratch
 
@@ -32,6 +34,7 @@ class ModuleNetwork(Network):
     module: nn.Module  # never run: each runner has a copy
     state: State
     origins_by_key: bool = False
+    widths: Widths = field(default_factory=Widths)
 
     @classmethod
     def of(cls, module: nn.Module) -> "ModuleNetwork":
@@ -107,9 +110,17 @@ class ModuleNetwork(Network):
 
     def origin(self, key: Key) -> Origin:
         name = str(key)
+        kept = [*map(np.arange, self.weights[key].shape[:2])]
         if not self.origins_by_key:
+            for axis, mask in self.widths.of_weights(self.state.layers[name]).items():
+                kept[axis] = np.flatnonzero(mask)
             name = name.removesuffix(".weight") if name != "weight" else ""
-        return Origin(name, *map(np.arange, self.weights[key].shape[:2]))
+        return Origin(name, *kept)
+
+    def narrowed(self, widths: Widths) -> "ModuleNetwork":
+        module = copy_of(self.module, {id(each): each for each in self.module.parameters()})
+        narrow(module, widths)
+        return replace(self, module=module, state=widths.narrow(self.state), widths=widths)
 
     def shrunk(self) -> "ModuleNetwork":
         """Dead units stay, as zeros that cost next to nothing."""
@@ -125,8 +136,8 @@ class ModuleNetwork(Network):
 
     @property
     def heads(self) -> set[Key]:
-        narrow = {key for key, weights in self.weights.items() if weights.shape[0] <= _FEW_ROWS}
-        return {*narrow, list(self.weights)[-1]} - self.lookups
+        few = {key for key, weights in self.weights.items() if weights.shape[0] <= _FEW_ROWS}
+        return {*few, list(self.weights)[-1]} - self.lookups
 
     @property
     def firsts(self) -> set[Key]:

@@ -17,6 +17,7 @@ from bcdl.errors import BcdlError, printable, require
 from bcdl.graph.program import Program
 from bcdl.methods.convert import noisy_layers
 from bcdl.methods.none import NoneLayer
+from bcdl.methods.sharing import unshare_scales
 from bcdl.runs.commands.build import build_model, seed_everything
 from bcdl.runs.commands.datasets import example_of, job_dataset
 from bcdl.runs.commands.loggers import logged
@@ -64,6 +65,8 @@ def train(job: Job, dataset: Dataset) -> tuple[float, bool]:
     _check_outputs(model, dataset)
     program = _graph(job, model, dataset)
     _print_summary(job, model, dataset)
+    if program:  # a graph can lose each layer's inputs apart, as in the paper
+        unshare_scales(model)
     live = partial(live_units, program, model) if program else None
     result = fit_into(job.folder, model, config, dataset, live)
     print()

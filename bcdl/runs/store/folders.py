@@ -17,6 +17,7 @@ OWN_FILES = ("job.json", "config.yaml", SPLITS)  # of every job, after a guest's
 TRAINED = ("checkpoint.pt", "posterior.npz", "train.json", "tensorboard/events.out.tfevents.*")
 _COMPRESSED = (
     *("tuning.pt", "model.bcdl", "plain.bcdl", "calibrated.bcdl", "tuned.bcdl", "compress.json"),
+    "recovering.pt",
     WORSE,  # in place of model.bcdl, unless that is allowed
     *(f"teacher/{name}" for name in (*TRAINED, "config.yaml", SPLITS)),
 )
