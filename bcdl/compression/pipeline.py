@@ -111,7 +111,7 @@ def run(job: Job, say: Callable[[str], None] = print) -> Result:
     if failure and job.settings.allow_worse:
         job.notes.append(failure)
         failure = None
-    speed = job.narrowed and speed_of(job.dense, files[chosen].decoded, job.example)
+    speed = speed_of(job.dense, files[chosen].decoded, job.example) if job.narrowed else None
     if speed:
         say(str(speed))
     failure = failure and f"{failure} allow_worse accepts it as it is."

@@ -78,7 +78,7 @@ class Proof:
 
     def _widths(self, removal: Removal) -> Widths:
         stored, masks = stored_tensors(self.module), dict[Axis, np.ndarray]()
-        counts, versions = {}, {}
+        counts, versions = {}, dict[str, str]()
         for family, gone in ((family, list(gone)) for family, gone in removal.items()):
             for axis, places in family.places.items() if gone else ():
                 length = stored[axis.tensor].shape[axis.number]

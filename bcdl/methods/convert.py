@@ -232,7 +232,7 @@ def _convertible(module: nn.Module) -> bool:
 
 
 def _as_linear(layer: Any) -> nn.Linear:
-    linear = nn.Linear(*layer.weight.shape, device="meta")
+    linear = nn.Linear(len(layer.weight), layer.nf, device="meta")
     linear.weight = nn.Parameter(layer.weight.detach().T.contiguous(), layer.weight.requires_grad)
     linear.bias = layer.bias
     return linear

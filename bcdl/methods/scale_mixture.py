@@ -1,6 +1,6 @@
 """What both priors of Bayesian Compression (Louizos, Ullrich and Welling 2017) share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import NamedTuple, Self
 
@@ -35,7 +35,7 @@ class ScaleMixture(GaussianLayer):
     has_layer_scale = False  # z has a factor of the whole layer, so layers cannot share a z
     normalised = False  # its net has BatchNorm
     _ties: tuple[Tie, ...] = ()
-    _ties_checked = True
+    _leads: Tensor | None = None  # the groups that follow no other; None until the ties are checked
 
     def __init__(self, layer: Plain, max_variance: float = 1.0, group: str = "auto") -> None:
         super().__init__(layer, max_variance)
@@ -75,29 +75,28 @@ class ScaleMixture(GaussianLayer):
 
     @property
     def ties(self) -> tuple[Tie, ...]:
-        """A tie holds only where the scales are equal. Loaded ones may have been trained apart."""
-        if not self._ties_checked:
-            self._ties = tuple(tie for tie in self._ties if self._is_equal(tie))
-            self._ties_checked = True
+        """Checked again once the layer has been loaded or moved."""
+        if self._ties and (self._leads is None or self._leads.device != self.weight.device):
+            self.tie(self._ties)
         return self._ties
 
-    def tie(self, tie: Tie) -> None:
-        self._ties += (tie,) * self._is_equal(tie)
-
-    def untie(self) -> None:
-        self._ties = ()
+    def tie(self, ties: Iterable[Tie]) -> None:
+        """Keeps those whose scales are equal, as loaded ones may have been trained apart."""
+        device = self.weight.device
+        moved = (Tie(tie.leader, tie.theirs.to(device), tie.ours.to(device)) for tie in ties)
+        self._ties = tuple(filter(self._is_equal, moved))
+        leads = torch.ones(self._groups, dtype=torch.bool, device=device)
+        for tie in self._ties:
+            leads[tie.ours] = False
+        self._leads = leads.nonzero()[:, 0]
 
     def set_extra_state(self, state: Tensor) -> None:
         super().set_extra_state(state)
-        self._ties_checked = False
+        self._leads = None
 
     def leading(self, by_group: Tensor) -> Tensor:
         """Without the entries that follow another, so that the KL counts each scale once."""
-        if not self.ties:
-            return by_group
-        leads = torch.ones(by_group.shape[-1], dtype=torch.bool)
-        leads[torch.cat([tie.ours for tie in self.ties])] = False
-        return by_group[..., leads.nonzero()[:, 0]]
+        return by_group[..., self._leads] if self.ties else by_group
 
     def sample(self, x: Tensor) -> Tensor:
         moments = (self.weight, self.log_var, self.bias, self.bias_log_var)
@@ -170,7 +169,7 @@ class ScaleMixture(GaussianLayer):
         found = own = of(self)
         for leader, theirs, ours in self.ties:
             pairs = zip(found, own if leader is self else of(leader), strict=True)
-            found = [x.index_copy(-1, ours.to(x.device), led[..., theirs]) for x, led in pairs]
+            found = [x.index_copy(-1, ours, led[..., theirs]) for x, led in pairs]
         return found
 
     def _scaled(self, x: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ def share_scales(
 def unshare_scales(model: nn.Module) -> None:
     for layer in model.modules():
         if isinstance(layer, ScaleMixture):
-            layer.untie()
+            layer.tie([])
 
 
 def _share(family: Family, layers: Mapping[str, ScaleMixture]) -> None:
@@ -51,4 +51,5 @@ def _share(family: Family, layers: Mapping[str, ScaleMixture]) -> None:
         leader, theirs = (layer, places) if layer.has_layer_scale else members[0]
         firsts = np.broadcast_to(theirs[:, :1], places.shape)
         if (follows := (places != firsts) | (leader is not layer)).any():
-            layer.tie(Tie(leader, torch.tensor(firsts[follows]), torch.tensor(places[follows])))
+            tie = Tie(leader, torch.tensor(firsts[follows]), torch.tensor(places[follows]))
+            layer.tie([*layer.ties, tie])

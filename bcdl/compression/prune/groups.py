@@ -122,8 +122,8 @@ class _Groups:
             if axis not in self.axes:
                 return set()
             key, number = self.axes[axis]
-            lines = network.weights[key].values.swapaxes(0, number)
-            used |= lines.reshape(len(lines), -1).any(1)[family.places[axis]].any(1)
+            lines = network.weights[key].values.swapaxes(0, number)[family.places[axis]]
+            used |= lines.reshape(len(family), -1).any(1)
         return set(np.flatnonzero(~used).tolist())
 
     def _shrinks(self, family: Family) -> bool:
