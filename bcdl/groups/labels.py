@@ -100,7 +100,9 @@ class Labels:
                 planes = (self._shadows.get(x) or Shadow(())).planes[number:]
                 return (*planes, x.new_zeros((), dtype=torch.int32))[0].expand(x.shape)
 
-            return list(map(_compact, tensor_leaves(op(*map_leaves(Tensor, plane, args), **kwargs))))
+            return list(
+                map(_compact, tensor_leaves(op(*map_leaves(Tensor, plane, args), **kwargs)))
+            )
 
         planes = map(moved, range(max(len(each.planes) for each in shadows if each)))
         stored = shadows[0].name if len(shadows) == 1 else None

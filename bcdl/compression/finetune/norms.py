@@ -22,6 +22,7 @@ from bcdl.errors import require
 from bcdl.graph.steps import snap
 from bcdl.graph.weights import Weights
 from bcdl.training import team
+from bcdl.training.trainer import Plan
 
 _RATE = 0.005  # Adam's, for the log of a gain and for a shift in standard deviations
 _BATCHES, _AMPLE = 4, 1024  # the sample has so many batches, or small examples
@@ -44,6 +45,11 @@ def with_row_steps(network: Network) -> Network:
         if old.values[0].size >= _SHORTEST_ROW and key not in heads:
             weights[key] = replace(old, step=np.resize(old.step, len(old.values)))
     return network.with_weights(weights)
+
+
+def can_normalise(network: Network, plan: Plan) -> bool:
+    enough = min(len(plan.examples), plan.batch_size) >= _LEAST_BATCH * team.size()
+    return enough and bool(normalisable(network))
 
 
 def check_normalises(network: Network, examples: int, batch_size: int) -> None:

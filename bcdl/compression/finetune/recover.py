@@ -9,14 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from bcdl.capture.calls import as_array
+from bcdl.compression.finetune.norms import Norms, can_normalise
 from bcdl.compression.finetune.objective import FineTuning, Setup, Trainable, outline_of
 from bcdl.compression.job import Job
 from bcdl.compression.network.base import Key, Network, Runner
+from bcdl.compression.network.graph import GraphNetwork
+from bcdl.graph.limits import MAX_MAGNITUDE
 from bcdl.graph.weights import Weights
 
 # Values are in units of this share of their layer's root mean square, so that one rate suits all.
 _UNIT = 1e-3
-_RATE = 2.0
+_RATE, _NORMALISED_RATE = 2.0, 50.0  # the latter with BatchNorm put back, where a graph had it
 _WARM_UP = 20  # updates of each round, in which Adam learns the gradients' sizes
 
 
@@ -42,12 +45,22 @@ class Recovering(FineTuning):
         keys = [key for key in small.weights if key not in small.lookups]
         layers = {key: _Layer(small.weights[key]).to(self.train.device) for key in keys}
         parameters = [each for layer in layers.values() for each in layer.parameters()]
-        peak = self.options.lr or _RATE
-        yield Trainable(
-            [{"params": [each for each in parameters if each.numel()], "peak": peak}],
-            lambda: {key: layer() for key, layer in layers.items()},
-            lambda: {key: layer.weights() for key, layer in layers.items()},
-        )
+        normalises = isinstance(small, GraphNetwork) and can_normalise(small, self.plan)
+        peak = self.options.lr or (_NORMALISED_RATE if normalises else _RATE)
+        groups = [{"params": [each for each in parameters if each.numel()], "peak": peak}]
+
+        def tensors() -> dict[Key, tuple[Tensor, Tensor]]:
+            return {key: layer() for key, layer in layers.items()}
+
+        def weights() -> dict[Key, Weights]:
+            return {key: layer.weights() for key, layer in layers.items()}
+
+        if not normalises:
+            yield Trainable(groups, tensors, weights)
+            return
+        norms = Norms(runner, small, self.examples, self.options.batch_size, MAX_MAGNITUDE)
+        with norms.applied():
+            yield Trainable([*groups, norms.group], tensors, lambda: norms.folded(weights(), False))
 
     def rate(self, epochs: float) -> float:
         updates = (epochs - self.done / self.plan.parts) * self.plan.steps_an_epoch
