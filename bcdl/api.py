@@ -12,19 +12,20 @@ import torch
 from torch import nn
 
 from bcdl.capture.calls import Inputs, map_tensors, tensors_in
-from bcdl.capture.output import Choice
+from bcdl.capture.lower import lower
+from bcdl.capture.output import Choice, keep_output
 from bcdl.compression import pipeline
 from bcdl.compression.data import Data
 from bcdl.compression.evaluate.criterion import Loss, Metric, Scoring
 from bcdl.compression.job import Job, isolated
-from bcdl.compression.settings import Settings, Tuning
+from bcdl.compression.settings import Runtime, Settings, Tuning
 from bcdl.data.augment import BY_NAME, Augmentation
 from bcdl.data.examples import Augment, Source
 from bcdl.data.given import as_inputs, spooled
 from bcdl.data.hugging_face import with_labels_applied
 from bcdl.errors import BcdlError, require, suggest
 from bcdl.graph.program import Signature
-from bcdl.methods.convert import unwrap
+from bcdl.methods.convert import freeze, unwrap
 from bcdl.model import CompressedModel
 from bcdl.nets.hub import require_transformers
 from bcdl.tasks import Kind
@@ -42,6 +43,7 @@ def compress(
     val_data: Any = None,
     calibration: Any = None,
     weights_only: bool = False,
+    runtime: Runtime | None = None,
     task: Kind | None = None,
     output: Choice | None = None,
     processor: Any = None,
@@ -78,6 +80,8 @@ def compress(
         calibration: Inputs without labels, in place of `data`: one tensor, or batches shaped like
             the example. Nothing is trained, unless `tune` is given.
         weights_only: Store the state dict and no graph, for `load_into`, whatever its ops.
+        runtime: "onnx" rounds to the grid of ONNX Runtime's integer kernels, stores the graph for
+            `to_onnxruntime`, and checks the file there. It takes any module that torch can export.
         task: classification, binary, multilabel, regression or embedding; inferred where that is
             unambiguous.
         output: Which output is kept and checked: a key, an index, or a function of the model's
@@ -121,6 +125,7 @@ def compress(
         threshold=threshold,
         step=step,
         bits=bits,
+        runtime=runtime,
         weights_only=weights_only,
         allow_worse=allow_worse,
         tune=tune or Tuning(),
@@ -148,6 +153,8 @@ def compress(
 
     with isolated():  # a loader that shuffles draws random numbers too
         plain = unwrap(model)
+        if runtime and not weights_only and not _has_graph(model, example_input, output):
+            weights_only, settings = True, replace(settings, weights_only=True)
         example = _example(example_input, plain, weights_only, _device(device, plain))
         read = partial(spooled, example=example, model=plain, any_shape=weights_only)
         train = val = None
@@ -185,6 +192,17 @@ def _attachments(model: nn.Module, processor: Any) -> dict[str, bytes]:
     from bcdl.nets.hub.stored import attachments_of
 
     return attachments_of(model, processor)
+
+
+def _has_graph(model: nn.Module, given: Any, output: Choice | None) -> bool:
+    """A file's own graph fixes the inputs' lengths, which keywords and tokens want free."""
+    example = _example(given, unwrap(model), True, torch.device("cpu"))
+    if isinstance(example, dict) or not all(x.is_floating_point() for x in tensors_in(example)):
+        return False
+    try:
+        return bool(lower(keep_output(freeze(model, prune=False), output), example))
+    except BcdlError:  # if it is no matter of ops, the job says so
+        return False
 
 
 def _data(train: Source | None, val: Source | None, tunes: bool) -> Data | None:

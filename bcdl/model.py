@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bcdl.codec import file
-from bcdl.codec.state import State
+from bcdl.codec.state import GRAPH, State
 from bcdl.data.columns import matrix
 from bcdl.data.usual import suspicion
 from bcdl.errors import BcdlError, FormatError, require
+from bcdl.export.ort import require_onnx
 from bcdl.foreign import other_kind
 from bcdl.graph import interpreter
 from bcdl.graph.limits import MAX_FILE_BYTES
@@ -72,6 +73,13 @@ class CompressedModel:
                 "again with weights_only=True."
             )
         return self.stored
+
+    @property
+    def runtime(self) -> str | None:
+        """The `runtime` that it was made for, if any."""
+        stored = self.stored
+        for_onnx = GRAPH in self.attachments if isinstance(stored, State) else stored.runtime_bits
+        return "onnx" if for_onnx else None
 
     @property
     def attachments(self) -> Mapping[str, bytes]:
@@ -166,6 +174,18 @@ class CompressedModel:
         from bcdl.export.transformers import processor_of
 
         return processor_of(self.state)
+
+    def to_onnxruntime(self, options: Any = None) -> Any:
+        """An `InferenceSession` on the CPU, for a file with a graph or one that was made with
+        `runtime="onnx"`. It needs no torch.
+
+        Args:
+            options: ONNX Runtime's `SessionOptions`.
+        """
+        require_onnx("to_onnxruntime")
+        from bcdl.export.ort.stored import content_of, session_of
+
+        return session_of(content_of(self.stored), options)
 
     def to_integer(
         self, examples: ArrayLike | None = None, *, allow_worse: bool = False

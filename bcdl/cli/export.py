@@ -4,13 +4,13 @@ import shutil
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
-from importlib.util import find_spec
 
 from bcdl.errors import printable, require
 from bcdl.export.c.rendering import check_names
 from bcdl.export.footprint import Footprint
 from bcdl.export.integer import SHARED_FILES, file_names
 from bcdl.export.integer.lowering import require_one_port
+from bcdl.export.ort import require_onnx
 from bcdl.model import CompressedModel
 from bcdl.runs.config.schema import Config
 from bcdl.runs.store.folders import check_room, existing, output_folder
@@ -25,6 +25,7 @@ _FORMATS = {
     "safetensors": ("bcdl.export.safetensors", ["{}.safetensors"]),
     "transformers": ("bcdl.export.transformers", []),
 }
+_INTEGER_ONNX = "bcdl.export.ort.stored"
 _ONLY_FOR_C = {"prefix": "names C symbols", "name": "names C files", "integer": "is a kind of C"}
 
 Errors = dict[str, list[float]]
@@ -41,6 +42,8 @@ def main(config: Config) -> None:
     names = list(file_names(config.name)) if config.integer else names
     if config.format == "transformers":
         names = import_module(_FORMATS[config.format][0]).file_names(model.state)
+    elif _in_integers(model, config):
+        names = import_module(_INTEGER_ONNX).file_names(model.stored)
     with (
         output_folder(config.out, "export") as folder,
         drafted(folder, f"{config.format}_export") as draft,
@@ -68,10 +71,8 @@ def main(config: Config) -> None:
 
 
 def _check(config: Config) -> None:
-    require(
-        config.format != "onnx" or (find_spec("onnx") and find_spec("onnxruntime")),
-        "format=onnx needs the onnx package and onnxruntime. Run: pip install 'bcdl[onnx]'",
-    )
+    if config.format == "onnx":
+        require_onnx("format=onnx")
     for key, what in _ONLY_FOR_C.items():
         unset = getattr(config, key) == getattr(Config, key)
         require(unset or config.format == "c", f"{key} {what}, so it needs format=c.")
@@ -81,6 +82,10 @@ def _check(config: Config) -> None:
     )
 
 
+def _in_integers(model: CompressedModel, config: Config) -> bool:
+    return config.format == "onnx" and (model.weights_only or model.runtime == "onnx")
+
+
 def _writer(model: CompressedModel, config: Config) -> tuple[Callable[..., Footprint], Errors]:
     if config.integer:
         require_one_port(model.program)
@@ -88,6 +93,8 @@ def _writer(model: CompressedModel, config: Config) -> tuple[Callable[..., Footp
 
         firmware, errors = measured(model, config)
         return firmware.write, errors
+    if _in_integers(model, config):
+        return partial(import_module(_INTEGER_ONNX).write, model.stored), {}
     write = import_module(_FORMATS[config.format][0]).write
     if config.format in ("safetensors", "transformers"):
         return partial(write, model.state), {}

@@ -43,6 +43,8 @@ def code_program(coder: Coder, program: Program) -> Program:
     ranges = _code_ranges(coder, program) if coder.flag("ranges", bool(program.ranges)) else ()
     if ranges and coder.version >= 3:
         program = _code_input_cells(coder, program)
+    if coder.version >= 3 and coder.flag("runtime", bool(program.runtime_bits)):
+        program = replace(program, runtime_bits=4 << coder.flag("8", program.runtime_bits == 8))
     return replace(program, signature=signature, task=task, keywords=keywords, ranges=ranges)
 
 

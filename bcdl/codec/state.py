@@ -16,6 +16,7 @@ DTYPES = {
 }
 FLOATS = tuple(DTYPES)[:4]
 LARGE = 1 << 25  # weights; with more, only the tensors in use are held in full
+GRAPH = "graph.onnx"  # the attachment that `runtime=onnx` adds
 
 
 class Entry(NamedTuple):

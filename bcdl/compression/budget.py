@@ -60,7 +60,11 @@ class Budget:
         assert self.evaluator
         if self.settings.max_error_increase is None:
             return self.evaluator.used(network, self.base) / share
-        return self.evaluator.used(network) / (1 if network.is_quantised else share)
+        if not network.is_quantised:
+            return self.evaluator.used(network) / share
+        if self.settings.runtime == "onnx" and network not in self.evaluator.shipped:
+            network = self.encode(network).decoded
+        return self.evaluator.used(network)
 
     def encode(self, network: Network) -> Encoded:
         file = CompressedModel(self.limits.ranged(network).encode().content)
@@ -68,6 +72,8 @@ class Budget:
         # A large file decodes a tensor whenever it is read, and evaluation reads each many times.
         if deferred := {key: w for key, w in decoded.weights.items() if w.is_deferred}:
             decoded = decoded.with_weights({key: decoded.stowed(w) for key, w in deferred.items()})
+        if self.evaluator and file.runtime == "onnx":
+            self.evaluator.shipped.add(decoded)
         return Encoded(network, file, decoded, self.limits.used(decoded, file.nbytes))
 
     def choose(self, files: Mapping[str, Encoded]) -> str:

@@ -14,6 +14,7 @@ from bcdl.capture.lower import lower
 from bcdl.capture.output import Choice, keep_output
 from bcdl.capture.precision import in_float32
 from bcdl.capture.state import pageable, require_few_enough_weights
+from bcdl.codec import RUNTIME_LIMIT
 from bcdl.compression.budget import Budget
 from bcdl.compression.data import Data
 from bcdl.compression.evaluate.criterion import Scoring
@@ -27,10 +28,12 @@ from bcdl.compression.network.graph import GraphNetwork
 from bcdl.compression.network.module import ModuleNetwork
 from bcdl.compression.prune.posteriors import Posteriors
 from bcdl.compression.quantize.equalise import equalised
+from bcdl.compression.quantize.for_onnx import smoothed
 from bcdl.compression.settings import Settings
 from bcdl.data.examples import Source
 from bcdl.data.usual import measure_usual
 from bcdl.errors import BcdlError, require
+from bcdl.export.ort import require_onnx
 from bcdl.graph.limits import MAX_MAGNITUDE
 from bcdl.graph.program import Signature
 from bcdl.methods.convert import freeze, frozen_copy
@@ -92,6 +95,8 @@ class Job:
         device to work on, and `signature` says how its owner stores it."""
         if not settings.weights_only:
             require_few_enough_weights(model)
+        if settings.runtime == "onnx":
+            require_onnx("runtime=onnx", "onnxscript")
         require(
             data or settings.max_error_increase is None,
             "max_error_increase is measured on validation data. Pass data or calibration too.",
@@ -125,6 +130,9 @@ class Job:
             evaluator = Evaluator(original, task, known, scoring, data, settings.max_error_increase)
             task = evaluator.task
         dense, scales = equalised(dense.with_task(task if known else None), example, data)
+        if settings.runtime == "onnx" and settings.weights_only and data:
+            dense, more = smoothed(dense, data.train)
+            scales |= {name: scales.get(name, 1) * scale for name, scale in more.items()}
 
         if (settings.tune.tile or 1) > 1:
             check_takes_tiles(dense)
@@ -171,7 +179,8 @@ class Job:
     def limit(self) -> int:
         """The largest integer that a weight may be."""
         bits = self.settings.bits
-        return MAX_MAGNITUDE if bits is None else 2 ** (bits - 1) - 1
+        most = RUNTIME_LIMIT if self.settings.runtime == "onnx" else MAX_MAGNITUDE
+        return most if bits is None else min(2 ** (bits - 1) - 1, most)
 
     @property
     def tunes(self) -> bool:

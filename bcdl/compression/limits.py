@@ -23,6 +23,8 @@ _UNITS = {
     "max_macs": "multiply-adds",
 }
 _LINKED = {"max_flash", "max_ram"}
+_MEASURED_MACS = 1 << 37  # a large net's ranges are measured on fewer examples
+_RANGE_BYTES = 3  # that a value's range may take in a file
 _ROUGH_SAMPLE = 32  # ranges move sizes by a few bytes only, so steering needs no more examples
 
 
@@ -45,12 +47,14 @@ class Limits:
             )
             assert isinstance(network, GraphNetwork)
             require_one_port(network.program)
-        if train is None or most.keys() <= {"max_bytes"}:
+        in_bytes = settings.runtime and isinstance(network, GraphNetwork)
+        if train is None or (most.keys() <= {"max_bytes"} and not in_bytes):
             return cls(most)
         assert isinstance(network, GraphNetwork)
         if len(network.program.input_shapes) > 1:
             return cls(most)
-        batches = network.view(train).at_most(SAMPLE).batches()
+        count = int(np.clip(_MEASURED_MACS // network.macs, _ROUGH_SAMPLE, SAMPLE))
+        batches = network.view(train).at_most(count).batches()
         return cls(most, np.concatenate([as_array(next(tensors_in(x))) for x, _ in batches]))
 
     @property
@@ -68,6 +72,12 @@ class Limits:
         if self.examples is None:
             return self
         return replace(self, examples=self.examples[:: len(self.examples) // _ROUGH_SAMPLE or 1])
+
+    def room(self, network: Network) -> int:
+        """What `max_bytes` leaves for a file without its ranges."""
+        if self.examples is None or not isinstance(network, GraphNetwork):
+            return self.most["max_bytes"]
+        return self.most["max_bytes"] - _RANGE_BYTES * len(network.program.shapes)
 
     def ranged(self, network: Network) -> Network:
         """As its file holds it."""

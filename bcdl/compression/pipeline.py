@@ -22,6 +22,7 @@ from bcdl.compression.prune.channels import narrow
 from bcdl.compression.prune.groups import remove_dead_groups, remove_groups
 from bcdl.compression.prune.threshold import prune
 from bcdl.compression.quantize.nearest import round_to_nearest
+from bcdl.compression.runtime import add_graph, round_by_rows
 from bcdl.errors import WorseError
 from bcdl.model import CompressedModel
 from bcdl.tasks.check import Check
@@ -41,6 +42,8 @@ _DEAD = Stage("pruned", "prune: remove the heads, units and channels that died",
 _GROUPS = Stage("pruned", "prune: remove heads, units and channels, and refit", remove_groups)
 _RECOVER = Stage("pruned", "fine-tune: train what remains, in floats", recover)
 _NARROW = Stage("narrowed", "prune: remove the channels that max_ram has no room for", narrow)
+_GRAPH = Stage("pruned", "export: make the graph for ONNX Runtime", add_graph)
+_BY_ROWS = Stage("plain", "quantize: round each weight to its row's nearest step", round_by_rows)
 _NEAREST = Stage("plain", "quantize: round each weight to the nearest step", round_to_nearest)
 _CALIBRATE = Stage("calibrated", "quantize: refit each layer, and round by GPTQ", calibrate)
 _RETRAIN = Stage("tuned", "fine-tune: train the integers against loss plus size", retrain, "pruned")
@@ -56,10 +59,14 @@ def plan(job: Job) -> list[Stage]:
         stages.append(_DEAD)
     if settings.max_ram:
         stages.append(_NARROW)
+    if settings.runtime == "onnx":
+        stages.append(_GRAPH)
+        if not data or data.train is data.val:
+            return [*stages, _BY_ROWS]
 
     # A posterior says how to round already, and `step` asks for that method.
     by_posterior = settings.step or (job.posteriors.variances and data and data.labelled)
-    if not data or data.train is data.val or by_posterior:
+    if not data or data.train is data.val or (by_posterior and not settings.runtime):
         return [*stages, _NEAREST, _RETRAIN] if job.tunes else [*stages, _NEAREST]
     reshapes = tune.normalise or tune.mac_weight or (tune.tile or 1) > 1
     if not job.tunes or (narrows and not reshapes):

@@ -3,11 +3,13 @@
 from dataclasses import dataclass, field
 from math import inf, isnan
 from numbers import Integral
-from typing import get_args
+from typing import Literal, get_args
 
 from bcdl.codec import LARGEST_TILE
-from bcdl.errors import require
+from bcdl.errors import require, suggest
 from bcdl.training.recipe import Precision
+
+Runtime = Literal["onnx"]
 
 _LIMITS = ("max_bytes", "max_flash", "max_ram", "max_macs")
 
@@ -94,6 +96,7 @@ class Settings:
     threshold: float | None = None  # prune where the method's score, log alpha, reaches this
     step: float | None = None  # the rounding step, in posterior standard deviations
     bits: int | None = None  # a fixed width for every weight, in place of `step`
+    runtime: Runtime | None = None  # round to a grid that it computes with, and store its graph
     weights_only: bool = False  # store the state dict, and no graph
     allow_worse: bool = False  # accept a result whose verdict is `worse`
     tune: Tuning = field(default_factory=Tuning)
@@ -135,6 +138,14 @@ class Settings:
         )
         bits, increase = self.bits, self.max_error_increase
         require(bits is None or bits in range(2, 17), f"bits must be from 2 to 16, not {bits}.")
+        if (runtime := self.runtime) is not None:
+            known = get_args(Runtime)
+            require(
+                runtime in known, f"There is no runtime {runtime!r}. {suggest(str(runtime), known)}"
+            )
+            require(bits in (None, 4, 8), f"runtime={runtime} takes bits=4 or bits=8, not {bits}.")
+            for key in ("step", "max_flash", "max_ram"):
+                require(getattr(self, key) is None, f"Give {key} or runtime, not both.")
         require(bits is None or self.step is None, "Give step or bits, not both.")
         require(
             increase is None or 0 <= increase < inf,

@@ -1,4 +1,5 @@
-"""A program as one ONNX file, with integer weights and float arithmetic."""
+"""A program as one ONNX file, with integer weights. It computes in floats, unless the program was
+made for the runtime."""
 
 from math import prod
 from pathlib import Path
@@ -6,12 +7,13 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 from onnxruntime import InferenceSession
 
-from bcdl import __version__
 from bcdl.export.checks import checked
-from bcdl.export.footprint import Footprint, metadata, narrowest, ports, write_for_runtime
+from bcdl.export.footprint import Footprint, metadata, ports, write_for_runtime
+from bcdl.export.ort.graphs import HELD, Builder
+from bcdl.export.ort.kernels import Held, Layer, filled
 from bcdl.graph import ops
 from bcdl.graph.ops import Shape
 from bcdl.graph.program import Program
@@ -36,7 +38,7 @@ _ARITHMETIC = {"+": "Add", "-": "Sub", "*": "Mul", "/": "Div"}
 
 def write(program: Program, folder: Path, allow_worse: bool = False) -> Footprint:
     """Writes `model.onnx`, from "input" to "logits", for any batch size."""
-    content, (inputs, outputs) = _model(program).SerializeToString(), ports(program)
+    content, (inputs, outputs) = model_of(program).SerializeToString(), ports(program)
 
     def run(batches: list[Array]) -> list[Array]:
         session = InferenceSession(content, providers=["CPUExecutionProvider"])
@@ -46,9 +48,11 @@ def write(program: Program, folder: Path, allow_worse: bool = False) -> Footprin
     return write_for_runtime(program, folder / "model.onnx", content, check)
 
 
-def _model(program: Program) -> ModelProto:
+def model_of(program: Program) -> ModelProto:
     signature, graph = program.signature, _Graph()
     inputs, outputs = ports(program)
+    if program.runtime_bits and len(program.keywords) == len(inputs):
+        inputs = dict(zip(program.keywords, inputs.values(), strict=True))
     x, *others = inputs
     if signature.layout == "channels_last":
         rank = len(signature.shape)
@@ -63,21 +67,24 @@ def _model(program: Program) -> ModelProto:
         op, sources = program.nodes[index]
         y = graph.apply(op, program.shapes[sources[0]] if sources else (), *xs)
         if dips and isinstance(op, ops.Pool) and op.kind == "max":
-            return graph.node("Max", y, graph.floats(np.finfo(np.float32).min))
+            y = graph.node("Max", y, graph.floats(np.finfo(np.float32).min))
+        values.append(y)
         return y
 
-    results = program.run([graph.reshape(x, program.shapes[0]), *others], apply)
+    values = [graph.reshape(x, program.shapes[0])]
+    results = program.run([values[0], *others], apply)
     for result, (name, shape) in zip(results, outputs.items(), strict=True):
         graph.reshape(result, shape)
         graph.nodes[-1].output[0] = name
     declared = _declared(inputs), _declared(outputs)
-    model = helper.make_model(
-        helper.make_graph(graph.nodes, "model", *declared, graph.constants),
+    template = helper.make_model(
+        helper.make_graph(graph.nodes, "model", *declared),
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,
-        producer_name="bcdl",
-        producer_version=__version__,
     )
+    bits = program.runtime_bits
+    ranges = dict(zip(values, program.ranges, strict=False)) if bits and not others else {}
+    model = filled(template, Held(graph.layers, graph.constants, ranges, bits))
     helper.set_model_props(model, metadata(program))
     return model
 
@@ -89,28 +96,10 @@ def _declared(shapes: dict[str, Shape]) -> list[ValueInfoProto]:
     ]
 
 
-class _Graph:
-    """Collects nodes and constants. Each method returns the name of the tensor that it makes."""
-
+class _Graph(Builder):
     def __init__(self) -> None:
-        self.nodes: list[NodeProto] = []
-        self.constants: list[TensorProto] = []
-
-    def node(self, kind: str, *inputs: str, **attributes: Any) -> str:
-        name = f"t{len(self.nodes)}"
-        self.nodes.append(helper.make_node(kind, inputs, [name], **attributes))
-        return name
-
-    def constant(self, array: Array) -> str:
-        name = f"c{len(self.constants)}"
-        self.constants.append(numpy_helper.from_array(array, name))
-        return name
-
-    def floats(self, values: ArrayLike) -> str:
-        return self.constant(np.asarray(values, np.float32))
-
-    def integers(self, values: ArrayLike) -> str:
-        return self.constant(np.asarray(values, np.int64))
+        super().__init__()
+        self.layers: dict[str, Layer] = {}
 
     def reshape(self, x: str, shape: Shape) -> str:
         return self.node("Reshape", x, self.integers([0, *shape]))  # 0 keeps the batch size
@@ -173,14 +162,8 @@ class _Graph:
         raise NotImplementedError(op)
 
     def parameters(self, weights: Weights) -> tuple[str, str]:
-        # onnxruntime folds Cast and Mul into a constant when it loads the file. It keeps
-        # DequantizeLinear, and would run that on every call. OpenVINO takes a Cast of bytes
-        # straight to floats as leave to quantise the activations too.
-        values = self.constant(narrowest(weights.values))
-        for kind in (TensorProto.INT32, TensorProto.FLOAT):
-            values = self.node("Cast", values, to=kind)
-        step = self.floats(along_channels(weights.step, weights.values.ndim))
-        return self.node("Mul", values, step), self.floats(weights.bias)
+        self.layers[name := f"{HELD}{len(self.layers)}"] = Layer(weights)
+        return name, self.floats(weights.bias)
 
     def gather(self, x: str, positions: ArrayLike, axis: int) -> str:
         return self.node("Gather", x, self.constant(np.asarray(positions, np.int32)), axis=axis)
@@ -250,6 +233,8 @@ class _Graph:
 
     def adaptive_pool(self, op: ops.AdaptivePool, shape: Shape, x: str) -> str:
         """ONNX has no such op. Along each axis, gathers the windows and reduces them."""
+        if op.kind == "average" and op.shape(shape)[1:] == (1, 1):
+            return self.node("GlobalAveragePool", x)
         for axis in (0, 1):
             start, stop, divisor = op.windows(axis, shape[1 + axis]).T[..., None]
             positions = start + np.arange(divisor.max())

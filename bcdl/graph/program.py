@@ -110,6 +110,7 @@ class Program:
     # With those, where one range about 0 does not describe the input:
     byte_range: tuple[float, float] | None = None  # what the bytes 0 and 255 become, if it is bytes
     extents: tuple[Extent, ...] = ()  # of each channel of the `entry`, if they are offset or unlike
+    runtime_bits: int = 0  # 4 or 8, if it was made for ONNX Runtime's integer kernels
 
     @cached_property
     def shapes(self) -> list[Shape]:

@@ -62,7 +62,7 @@ def calibrate(job: Job, network: Network) -> Network:
             f"No input reached {', '.join(unreached)}. Such layers keep 5 bits a weight, unchecked."
         )
     if settings.max_bytes and len(settings.limits) == 1:
-        return calibration.within_bytes(settings.max_bytes)
+        return calibration.within_bytes(job.budget.limits.room(network))
     finest = settings.bits is not None and settings.max_error_increase is None
     tries, near = (2, 0.5) if calibration.is_large else (6, 0.8)
     effort = {"start": _FIRST_DIVERGENCE, "tries": tries, "near": near}

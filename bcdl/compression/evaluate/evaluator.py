@@ -1,11 +1,11 @@
 """How a network compares with its model on validation data, and how much of the tolerance that
 takes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from math import inf, isfinite, isnan
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 import torch
@@ -77,6 +77,7 @@ class Evaluator:
         extra = data.train is not data.val and extra_examples(data.train, self.val, criterion)
         self.extra = Reference(model, extra) if extra else None
         self._known: WeakKeyDictionary[Network, Evaluation] = WeakKeyDictionary()
+        self.shipped: WeakSet[Network] = WeakSet()  # these run in ONNX Runtime, and not in torch
         self.baseline = self._evaluate(None)
         require(
             isfinite(self.baseline.metric),
@@ -175,11 +176,18 @@ class Evaluator:
 
     def _batches(self, reference: Reference, network: Network | None) -> Iterator[_Batch]:
         examples = network.view(reference.examples) if network else reference.examples
-        runner = network.lean_runner(examples.device) if network else None
+        runner = self._runner(network, examples.device) if network else None
         for positions in examples.in_order():
             (inputs, targets), theirs = examples.batch(positions), reference(positions)
             ours = runner(inputs) if runner else theirs
             yield _Batch(inputs, targets, theirs, ours, self.task.last_axis)
+
+    def _runner(self, network: Network, device: torch.device) -> Callable[[Inputs], list[Tensor]]:
+        if network not in self.shipped:
+            return network.lean_runner(device)
+        from bcdl.compression.onnx_graph import in_runtime  # onnx is an extra
+
+        return in_runtime(network)
 
     def _add(self, tally: Tally, batch: _Batch) -> None:
         targets = self._answers(batch) if self.criterion.labelled else None

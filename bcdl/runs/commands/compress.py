@@ -144,6 +144,8 @@ def _print_stages(summary: CompressRecord) -> None:
 
 
 def _usual_format(file: CompressedModel) -> str:
+    if file.runtime:
+        return file.runtime
     if "config.json" in file.attachments:
         return "transformers"
     return "safetensors" if file.weights_only else "c"

@@ -64,6 +64,11 @@ def prepare(job: Job, tunes: bool) -> Prepared:
         f"{name} takes {model.main_input_name}, which data={medium} does not give. "
         + (f"Use data={fitting[0]}." if fitting else "Pass its inputs to bcdl.compress."),
     )
+    require(
+        not (config.runtime == "onnx" and model.config.is_encoder_decoder),
+        f"{name} is an encoder-decoder, whose generation is more than one graph. Leave runtime "
+        "out, and export it with format=transformers.",
+    )
     output: Choice | None = config.output
     pools = output is None and pooling is not None
     if output is None:

@@ -1,0 +1,109 @@
+"""From what a file holds to its ONNX model, its session and its export."""
+
+import json
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import helper
+from onnxruntime import InferenceSession
+from onnxruntime.capi import onnxruntime_pybind11_state as runtime
+
+from bcdl.codec.file import Model
+from bcdl.codec.state import GRAPH, Entry, State
+from bcdl.errors import BcdlError, FormatError, require
+from bcdl.export import onnx
+from bcdl.export.footprint import Footprint, write_files
+from bcdl.export.ort.graphs import HELD, parsed
+from bcdl.export.ort.kernels import Held, Layer, filled
+from bcdl.graph.program import Range
+from bcdl.graph.weights import Array
+
+_OPTIONS = "graph.json"
+_BESIDE = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "preprocessor_config.json",
+    "config.json",
+    "processor_config.json",
+    "special_tokens_map.json",
+    "vocab.json",
+)
+_REFUSALS = runtime.Fail, runtime.InvalidGraph, runtime.InvalidArgument, runtime.NotImplemented
+
+
+def attachments(template: bytes, bits: int, ranges: dict[str, Range]) -> dict[str, bytes]:
+    return {GRAPH: template, _OPTIONS: json.dumps({"bits": bits, "ranges": ranges}).encode()}
+
+
+def content_of(stored: Model) -> bytes:
+    """The bytes of its `model.onnx`."""
+    if not isinstance(stored, State):
+        return onnx.model_of(stored).SerializeToString()
+    require(
+        GRAPH in stored.attachments,
+        "This file holds weights only, and no graph for ONNX Runtime. Compress the model again "
+        "with runtime=onnx, or export it with format=safetensors.",
+    )
+    template = parsed(stored.attachments[GRAPH])
+    try:
+        model = filled(template, _held(stored))
+    except (LookupError, TypeError, ValueError) as error:
+        raise FormatError(f"The file's ONNX graph does not fit its weights: {error!r}.") from error
+    if stored.task and stored.task.names:
+        helper.set_model_props(model, {"class_names": json.dumps(stored.task.names)})
+    return model.SerializeToString()
+
+
+def session_of(content: bytes, options: Any = None) -> InferenceSession:
+    try:
+        return InferenceSession(content, options, providers=["CPUExecutionProvider"])
+    except _REFUSALS as error:
+        raise BcdlError(f"ONNX Runtime cannot run this graph. Upgrade it. {error}") from error
+
+
+def file_names(stored: Model) -> list[str]:
+    attached = stored.attachments if isinstance(stored, State) else ()
+    return ["model.onnx", *(name for name in _BESIDE if name in attached)]
+
+
+def write(stored: Model, folder: Path) -> Footprint:
+    """Writes `model.onnx`, with the tokenizer and the config if the file has them."""
+    content, (name, *others) = content_of(stored), file_names(stored)
+    session = session_of(content)
+    beside = {each: stored.attachments[each] for each in others if isinstance(stored, State)}
+    takes, gives = (
+        ", ".join(port.name for port in ports)
+        for ports in (session.get_inputs(), session.get_outputs())
+    )
+    return Footprint(
+        write_files(folder, {name: content, **beside}),
+        flash=len(content),
+        ram=len(content),
+        note="Flash is the length of model.onnx. RAM is an estimate, which counts its constants "
+        "but neither activations nor the runtime.",
+        check=f"onnxruntime opens the model, from {takes} to {gives}. Any check above was made on "
+        "this same graph.",
+    )
+
+
+def _held(state: State) -> Held:
+    options = json.loads(state.attachments[_OPTIONS])
+    layers, exact = dict[str, Layer](), dict[str, Array]()
+    for weight, bias, transposed, weights in state.layers.values():
+        layers |= {HELD + name: Layer(weights, transposed) for name in weight.names}
+        exact |= {HELD + name: weights.bias for name in (bias.names if bias else ())}
+    for entry, content in state.exact.items():
+        exact |= dict.fromkeys((HELD + name for name in entry.names), _array(entry, content))
+    ranges = {name: Range(*ends) for name, ends in options["ranges"].items()}
+    return Held(layers, exact, ranges, options["bits"])
+
+
+def _array(entry: Entry, content: bytes) -> Array:
+    """Floats become float32, in which the graph was traced."""
+    if entry.dtype == "bfloat16":
+        values = (np.frombuffer(content, "<u2").astype(np.uint32) << 16).view(np.float32)
+    else:
+        values = np.frombuffer(content, entry.dtype, prod(entry.shape))
+    return values.reshape(entry.shape).astype("f4" if values.dtype.kind == "f" else values.dtype)
