@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError, Message
 from numpy.typing import ArrayLike
-from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, defs, helper, numpy_helper
 
 from bcdl.errors import FormatError
 from bcdl.graph.weights import Array
 
 HELD = "state:"
+# StringNormalizer names a locale, which the C library may take for a path.
+_STANDARD = {op.name for op in defs.get_all_schemas() if not op.domain} - {"StringNormalizer"}
 
 
 class Builder:
@@ -51,13 +53,14 @@ def parsed(content: bytes) -> ModelProto:
         model = ModelProto.FromString(content)
     except DecodeError as error:
         raise FormatError("The file's ONNX graph is damaged. Copy it again.") from error
+    model.DiscardUnknownFields()  # a newer runtime might read them
     for part in parts(model):
         if isinstance(part, TensorProto) and (part.external_data or part.data_location):
             raise FormatError("The file's ONNX graph names an outside file, so it is not opened.")
-        if isinstance(part, NodeProto) and part.domain:
+        if isinstance(part, NodeProto) and (part.domain or part.op_type not in _STANDARD):
             raise FormatError(
-                f"The ONNX graph has the op {part.op_type!r} of {part.domain!r}. bcdl takes only "
-                "ONNX's standard ops, as others can load a library."
+                f"The ONNX graph has the op {part.op_type!r}. bcdl takes only the standard ops of "
+                "the installed onnx, as others can load a library."
             )
     standard = [each for each in model.opset_import if not each.domain]
     return ModelProto(graph=model.graph, opset_import=standard, ir_version=model.ir_version)

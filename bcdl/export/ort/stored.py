@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from onnx import helper
 from onnxruntime import InferenceSession
-from onnxruntime.capi import onnxruntime_pybind11_state as runtime
 
 from bcdl.codec.file import Model
 from bcdl.codec.state import GRAPH, Entry, State
@@ -30,7 +29,6 @@ _BESIDE = (
     "special_tokens_map.json",
     "vocab.json",
 )
-_REFUSALS = runtime.Fail, runtime.InvalidGraph, runtime.InvalidArgument, runtime.NotImplemented
 
 
 def attachments(template: bytes, bits: int, ranges: dict[str, Range]) -> dict[str, bytes]:
@@ -49,7 +47,7 @@ def content_of(stored: Model) -> bytes:
     template = parsed(stored.attachments[GRAPH])
     try:
         model = filled(template, _held(stored))
-    except (LookupError, TypeError, ValueError) as error:
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise FormatError(f"The file's ONNX graph does not fit its weights: {error!r}.") from error
     if stored.task and stored.task.names:
         helper.set_model_props(model, {"class_names": json.dumps(stored.task.names)})
@@ -59,7 +57,7 @@ def content_of(stored: Model) -> bytes:
 def session_of(content: bytes, options: Any = None) -> InferenceSession:
     try:
         return InferenceSession(content, options, providers=["CPUExecutionProvider"])
-    except _REFUSALS as error:
+    except Exception as error:  # its errors have no common class
         raise BcdlError(f"ONNX Runtime cannot run this graph. Upgrade it. {error}") from error
 
 
