@@ -1,6 +1,7 @@
 """A text file without labels, through a model's tokenizer."""
 
 from collections.abc import Iterator
+from itertools import cycle
 from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
@@ -14,6 +15,8 @@ from bcdl.errors import BcdlError, require
 _TOKENS = 1 << 14  # that are read, unless `limit` says otherwise; more add little but time
 _LENGTH, _BATCH = 512, 32
 _FEWEST = 16  # examples, so that some can be held out
+# Every so many examples are a paragraph, of these shares of the greatest length in turn.
+_PARAGRAPH, _SHARES = 16, (1, 0.25, 0.75, 0.5)
 
 
 class Text(NamedTuple):
@@ -23,8 +26,9 @@ class Text(NamedTuple):
     limit: int | None
     pairs: bool
 
-    def lines(self, tokenizer: Any) -> Iterator[dict[str, Tensor]]:
-        """Padded batches of a random choice of the lines."""
+    def lines(self, tokenizer: Any, joins: bool = False) -> Iterator[dict[str, Tensor]]:
+        """Padded batches of a random choice of the lines. If it `joins` some into paragraphs,
+        a model that is fitted to short lines keeps what it needs for longer texts."""
         lines = {n: x.strip() for n, x in enumerate(self.content.split("\n"), 1) if x.strip()}
         for number, line in lines.items() if self.pairs else ():
             message = (
@@ -37,7 +41,10 @@ class Text(NamedTuple):
             f"line. Give at least {_FEWEST}, and best some hundreds.",
         )
         length, chosen, tokens = min(self.length, tokenizer.model_max_length), [], 0
-        for line in Random(0).sample(distinct, len(distinct)):
+        drawn, shares = iter(Random(0).sample(distinct, len(distinct))), cycle(_SHARES)
+        for number, line in enumerate(drawn, 1):
+            if joins and not self.pairs and not number % _PARAGRAPH:
+                line = _continued(line, drawn, tokenizer, next(shares) * length)
             parts = line.split("\t") if self.pairs else [line]
             chosen.append(tokenizer(*parts, truncation=True, max_length=length))
             tokens += len(chosen[-1]["input_ids"])
@@ -64,6 +71,12 @@ class Text(NamedTuple):
         for place in sorted(Random(0).sample(places, count)):
             window = torch.tensor([start + tokens[place : place + step]])
             yield {"input_ids": window, "attention_mask": torch.ones_like(window)}
+
+
+def _continued(text: str, lines: Iterator[str], tokenizer: Any, length: float) -> str:
+    while len(tokenizer(text, verbose=False)["input_ids"]) < length and (more := next(lines, "")):
+        text = f"{text} {more}"
+    return text
 
 
 def load(

@@ -1,7 +1,9 @@
 """From a model's folder and a text file to a file that is complete in itself."""
 
 import json
+from collections import Counter
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -187,6 +189,17 @@ def test_text_is_read_as_editors_save_it():
         tokens(plain.encode("utf-16"))
     with pytest.raises(bcdl.BcdlError, match="one example a line"):
         tokens(plain.replace("\n", " ").encode())
+
+
+def test_some_lines_are_joined_for_an_embedder_and_none_is_used_twice():
+    def examples(joins):
+        batches = text.load("lines.txt", length=400).lines(tiny.tokenizer(), joins)
+        return [row[row > 3].tolist() for batch in batches for row in batch["input_ids"]]
+
+    Path("lines.txt").write_text("\n".join(tiny.lines(120, [3])))
+    alone, joined = examples(False), examples(True)
+    assert (len(alone), len(joined), len(joined[-1])) == (120, 16, 315)
+    assert Counter(chain(*joined)) == Counter(chain(*alone))
 
 
 def test_windows_are_pieces_of_the_text_and_each_starts_as_a_text_does():

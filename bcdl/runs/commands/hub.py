@@ -79,7 +79,7 @@ def prepare(job: Job, tunes: bool) -> Prepared:
     if model.config.is_encoder_decoder or not is_large(model):  # or else it is paged
         model.to(device)
     with quietly():
-        batches, labels = _batches(model, processor, medium, source)
+        batches, labels = _batches(model, processor, medium, source, pools)
     _require_same_data(job, batches)
     if "use_cache" in inspect.signature(model.forward).parameters:
         batches = [batch | {"use_cache": False} for batch in batches]
@@ -87,7 +87,10 @@ def prepare(job: Job, tunes: bool) -> Prepared:
     given = zip(batches, torch.tensor(labels).split(1), strict=True) if labels else batches
     examples = spooled("data", given, example, model, labelled=bool(labels), any_shape=True)
     data = Data(*examples.hold_out(_HELD_OUT), GIVEN if labels else CALIBRATION, tunes)
-    print(f"Data: {len(examples):,} examples{', with labels' * bool(labels)}")
+    print(
+        f"Data: {len(examples):,} examples{', with labels' * bool(labels)}, drawn at random up to "
+        f"data.limit. {len(data.val):,} of them are held out for the check."
+    )
 
     scoring = Scoring(config.task, metric=config.metric)
     if pools:
@@ -128,12 +131,14 @@ def _medium(name: str) -> processed.Medium:
     return processed.IMAGES if name == "image_folder" else processed.SOUNDS
 
 
-def _batches(model: Any, processor: Any, medium: str, source: Any) -> tuple[list[Batch], Any]:
+def _batches(
+    model: Any, processor: Any, medium: str, source: Any, embeds: bool
+) -> tuple[list[Batch], Any]:
     """With the class of each, if they are single files that have labels."""
     config, labels = model.config, None
     if isinstance(source, text.Text):
         runs_on = model.can_generate() and not config.is_encoder_decoder
-        batches = list((source.windows if runs_on else source.lines)(processor))
+        batches = list(source.windows(processor) if runs_on else source.lines(processor, embeds))
     else:
         files = progress(source, "Reading", unit="file")
         batches = [dict(_medium(medium).process(processor, file)) for file in files]
