@@ -57,6 +57,16 @@ class CompressedModel:
 
     @property
     def program(self) -> Program:
+        require(
+            GRAPH not in self.attachments,
+            "This file's graph is for ONNX Runtime: call bcdl.load(FILE).to_onnxruntime(), or "
+            "export it with format=onnx.",
+        )
+        require(
+            "config.json" not in self.attachments,
+            "This file holds a model of transformers: call bcdl.load(FILE).to_torch(), or export "
+            "it with format=transformers.",
+        )
         if isinstance(self.stored, State):
             raise BcdlError(
                 "This file holds weights only, so it runs in the model's own class: call "

@@ -14,6 +14,7 @@
 #   bcdl compress teacher.run=outputs/large tune.distill=0.5
 #   bcdl compress net=custom net.source=my.py:Net init=w.pt data=npz data.path=d.npz weights_only=true
 #   bcdl compress net=hub net.name=distilbert/distilgpt2 data=text data.path=book.txt
+#   bcdl compress net=hub net.name=timm/resnet18.a1_in1k data=image_folder data.path=photos runtime=onnx
 #   bcdl compress init=model.tflite data=npz data.path=d.npz
 #   bcdl compress -m bits=2,4,8
 defaults: [job, _self_]

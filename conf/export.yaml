@@ -3,7 +3,7 @@
 # format=onnx writes model.onnx, format=c writes model.c and model.h, and format=torch writes
 # model.pt2, in `out`: by default a new folder under ./outputs. `prefix` starts the names in C, and
 # `name` names its files. A weights-only file takes format=safetensors, and one from net=hub also
-# format=transformers.
+# format=transformers. A file made with runtime=onnx gives ONNX that computes in integers.
 #
 # integer=true makes C with no floats. It is measured on the data that you name, or else on that of
 # the job whose folder holds the file.

@@ -12,6 +12,7 @@ from bcdl.export.integer import SHARED_FILES, file_names
 from bcdl.export.integer.lowering import require_one_port
 from bcdl.export.ort import require_onnx
 from bcdl.model import CompressedModel
+from bcdl.nets.hub import require_transformers
 from bcdl.runs.config.schema import Config
 from bcdl.runs.store.folders import check_room, existing, output_folder
 from bcdl.runs.store.replacing import drafted
@@ -73,6 +74,8 @@ def main(config: Config) -> None:
 def _check(config: Config) -> None:
     if config.format == "onnx":
         require_onnx("format=onnx")
+    if config.format == "transformers":
+        require_transformers("format=transformers")
     for key, what in _ONLY_FOR_C.items():
         unset = getattr(config, key) == getattr(Config, key)
         require(unset or config.format == "c", f"{key} {what}, so it needs format=c.")

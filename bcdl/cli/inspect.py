@@ -24,6 +24,10 @@ def main(config: Config) -> None:
     print(f"{shown(str(config.file))}: {model.nbytes:,} bytes, format {model.content[2]}, {kind}\n")
     print(f"Check: {model.check or 'none is stored, as the file is from before version 3.'}")
     print(f"Task: {_task(model.task)}")
+    if model.runtime:
+        print(f"Made for: runtime={model.runtime}")
+    if model.attachments:
+        print(f"Carries: {', '.join(model.attachments)}")
     layers = _of_state(stored) if isinstance(stored, State) else _of_program(stored)
     rows = [
         [

@@ -1,7 +1,9 @@
 """`runtime=onnx`: the file's integers are what ONNX Runtime multiplies by."""
 
+import os
 import subprocess
 import sys
+import warnings
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -82,15 +84,25 @@ def test_it_holds_no_local_path(embedder):
 
 
 def test_it_runs_and_exports_without_torch(embedder, tmp_path):
+    """In CI, that Python's venv has only what the docs tell a colleague to install."""
+    python = os.environ.get("COLLEAGUE_PYTHON", sys.executable)
     embedder.save(tmp_path / "model.bcdl")
     code = """if 1:
         import sys
         sys.modules.update(torch=None, transformers=None, onnxscript=None)
-        import bcdl.cli
-        assert bcdl.load("model.bcdl").to_onnxruntime().get_outputs()[0].name == "embedding"
+        import bcdl.cli, numpy, tokenizers
+        small = bcdl.load("model.bcdl")
+        tokenizer = tokenizers.Tokenizer.from_str(small.attachments["tokenizer.json"].decode())
+        text = tokenizer.encode("w1 w2")
+        inputs = {"input_ids": [text.ids], "attention_mask": [text.attention_mask]}
+        numpy.save("y.npy", small.to_onnxruntime().run(["embedding"], inputs)[0])
+        assert not bcdl.cli.main(["inspect", "file=model.bcdl"])
         sys.exit(bcdl.cli.main(["export", "file=model.bcdl", "format=onnx", "out=out"]))
     """
-    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+    subprocess.run([python, "-c", code], cwd=tmp_path, check=True)
+    assert (
+        missed(torch.tensor(np.load(tmp_path / "y.npy")), run(embedder, tokens(["w1 w2"]))) < 1e-3
+    )
     assert (tmp_path / "out/model.onnx").read_bytes() == content_of(embedder.stored)
     assert (tmp_path / "out/tokenizer.json").read_bytes() == embedder.attachments["tokenizer.json"]
 
@@ -107,9 +119,10 @@ def branch(node):
 
 
 LIBRARY = helper.make_node("EPContext", [], ["x"], domain="com.microsoft")
+LOCALE = helper.make_node("StringNormalizer", [], ["x"], locale="notes")
 
 
-@pytest.mark.parametrize("node", [outside(), branch(outside()), LIBRARY, branch(LIBRARY)])
+@pytest.mark.parametrize("node", [outside(), branch(outside()), LIBRARY, branch(LIBRARY), LOCALE])
 def test_a_graph_that_names_a_file_or_a_library_is_refused(embedder, node):
     graph = onnx.load_from_string(embedder.attachments["graph.onnx"])
     graph.graph.node.append(node)
@@ -218,6 +231,23 @@ def test_a_tied_language_model_in_bfloat16_by_one_command(tmp_path, monkeypatch)
     assert kernels(small, tmp_path)["DynamicQuantizeMatMul"] == 8
     tiny.saved(Path("model"), tiny.t5())
     assert "format=transformers" in refuse("compress", *keys, "out=other")
+
+
+@pytest.mark.slow
+def test_removed_heads_and_units_are_gone_from_the_graph(tmp_path):
+    model, batch = tiny.bert(num_attention_heads=4), tokens(tiny.lines())
+    options = {"output": "last_hidden_state", "max_compute": 0.4, "bits": 8, "allow_worse": True}
+    with warnings.catch_warnings(action="ignore"):  # random weights have nothing to spare
+        small = bcdl.compress(model, batch, calibration=batch, runtime="onnx", **options)
+    narrow, other = small.load_into(model), tokens(tiny.lines(3, [2, 20]))
+    real = other["attention_mask"].bool()
+    assert missed(run(small, other)[real], narrow(**other).last_hidden_state[real]) < 0.05
+    graph = onnx.load_from_string(content_of(small.stored)).graph
+    sizes = {x.name: np.prod(x.dims) for x in graph.initializer}
+    products = [sizes[x.input[1]] for x in graph.node if x.op_type == "DynamicQuantizeMatMul"]
+    assert len(products) == 6
+    assert sum(products) <= 0.4 * (4 * 32 * 32 + 2 * 32 * 64)
+    assert kernels(small, tmp_path)["Attention"] == 1
 
 
 class Branching(nn.Linear):

@@ -30,7 +30,7 @@ def lines(count=96, lengths=(4, 8), seed=0):
 
 def bert(kind=hf.BertModel, **options):
     torch.manual_seed(0)
-    return kind(hf.BertConfig(**IDS, **SIZES, max_position_embeddings=40, **options)).eval()
+    return kind(hf.BertConfig(**IDS, **SIZES | options, max_position_embeddings=40)).eval()
 
 
 def llama():
