@@ -36,19 +36,23 @@ def with_graph(network: Network, example: Inputs, train: Source | None, bits: in
 
     state, task = network.stored, network.task
     assert isinstance(state, State)
-    sizes = {key: weights.size for key, weights in network.weights.items()}
-    require(sum(sizes.values()) < _MOST_WEIGHTS, f"ONNX holds at most 2 GB. {_OTHERWISE}")
+    size = sum(weights.size for weights in network.weights.values())
+    require(size < _MOST_WEIGHTS, f"ONNX holds at most 2 GB. {_OTHERWISE}")
     runner, example = network.runner(torch.device("cpu")), map_tensors(Tensor.cpu, example)
     name = "embedding" if task and task.kind == "embedding" else "logits"
     template = parsed(traced(runner.module, example, name).SerializeToString())
 
     others = [map_tensors(lambda x: x[:1], example), *_batches(train, _COMPARED)]
     _require_agreement(template, runner, chain([example], others))
-    # A few filters in front of a transformer gain less from bytes than they lose.
-    filters = sum(size for key, size in sizes.items() if len(network.weights[key].shape) > 2)
-    ranges = _ranges(template, runner, train) if 2 * filters > sum(sizes.values()) else {}
+    ranges = _ranges(template, runner, train) if mostly_convolves(network) else {}
     attached = stored.attachments(template.SerializeToString(), bits, ranges)
     return network.with_stored(replace(state, attachments={**state.attachments, **attached}))
+
+
+def mostly_convolves(network: Network) -> bool:
+    """A few filters in front of a transformer gain less from bytes than they lose."""
+    layers = network.weights.values()
+    return 2 * sum(x.size for x in layers if len(x.shape) > 2) > sum(x.size for x in layers)
 
 
 def in_runtime(network: Network) -> Run:

@@ -11,10 +11,10 @@ from bcdl.graph.program import Program
 
 def add_graph(job: Job, network: Network) -> Network:
     """It comes after pruning, so that the graph has the widths that are left."""
-    from bcdl.compression.onnx_graph import with_graph  # onnx is an extra
+    from bcdl.compression.onnx_graph import mostly_convolves, with_graph  # onnx is an extra
 
     bits, stored = job.settings.bits or 8, network.stored
-    if not job.data and any(len(weights.shape) > 2 for weights in network.weights.values()):
+    if not job.data and mostly_convolves(network):
         job.notes.append("Convolutions compute in integers only with data to measure ranges on.")
     if isinstance(stored, Program):
         return network.with_stored(replace(stored, runtime_bits=bits))

@@ -250,6 +250,28 @@ def test_removed_heads_and_units_are_gone_from_the_graph(tmp_path):
     assert kernels(small, tmp_path)["Attention"] == 1
 
 
+class Mixed(nn.Module):
+    """It shrinks a map of positions, as DINOv2 does, for an LSTM, which has no integer kernel."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table, self.places = nn.Embedding(64, 16), nn.Parameter(torch.randn(1, 6, 6, 16))
+        self.lstm, self.head = nn.LSTM(16, 16, batch_first=True), nn.Linear(16, 3)
+
+    def forward(self, x):
+        places = nn.functional.interpolate(self.places.permute(0, 3, 1, 2), 2, mode="bicubic")
+        return self.head(self.lstm(self.table(x) + places.permute(0, 2, 3, 1)[0, 0, 0])[0][:, -1])
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Unchecked")
+def test_what_has_no_integer_kernel_runs_in_floats_beside_the_rest():
+    small = bcdl.compress(Mixed().eval(), tokens(tiny.lines())["input_ids"], runtime="onnx")
+    other = tokens(tiny.lines(3, [13]))["input_ids"]
+    assert missed(run(small, other), Mixed()(other)) < 0.05
+
+
 class Branching(nn.Linear):
     def forward(self, x):
         return super().forward(x if x.sum() > 0 else -x)

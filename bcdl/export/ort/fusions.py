@@ -20,6 +20,10 @@ def fuse(model: ModelProto) -> None:
         if node.op_type == "Attention":
             _split_heads_inside(node, links, shapes)
             _mask_each_query(node, made, shapes)
+        # The runtime would move a Transpose through it, into a layout that it then cannot resize.
+        elif node.op_type == "Resize" and options(node).get("mode") == b"cubic":
+            flat, shape = (made.node(kind, node.input[0]) for kind in ("Flatten", "Shape"))
+            node.input[0] = made.node("Reshape", flat, shape)
         # An Add would become SkipLayerNormalization, which on a CPU is several times slower.
         elif node.op_type == "Add" and links.all(node.output[0], "LayerNormalization"):
             node.op_type = "Sum"

@@ -37,7 +37,7 @@ def filled(template: ModelProto, held: Held) -> ModelProto:
     for node in graph.node:
         made.take(node)
     nodes, wanted = needed(made.nodes, outputs)
-    made.nodes = []
+    made.nodes, made.prefix = [], "floats:"
     for name in (name for name in held.layers if name in wanted):  # no kernel takes these
         made.in_floats(name)
     nodes, wanted = needed(made.nodes + nodes, outputs)
