@@ -33,6 +33,7 @@ _USUAL_ODDS: dict[Any, int] = {
     **dict.fromkeys(["weights only", "reshaped", "unequal", "task option", "pool option"], -3),
     "ranges": -5,
     "runtime": -8,
+    **{"shifted": -3, ("levels", 0): -3},
     **{(name, 0): -3 for name in ("distance", "dilation", "columns", "keywords")},
     **{(name, 0): -2 for name in ("groups", "activation", "kind", "unit", "low", "names")},
     **{("size", length): 2 for length in range(3)},

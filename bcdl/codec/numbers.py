@@ -13,6 +13,7 @@ from bcdl.codec import bulk
 from bcdl.codec.coder import Coder
 from bcdl.codec.contexts import code_matrix, code_tiles
 from bcdl.codec.grids import Grid, Tiles
+from bcdl.codec.shifts import MAX_SHIFT, shifts_of, unshifted
 from bcdl.codec.state import State
 from bcdl.errors import FormatError, require
 from bcdl.graph.limits import MAX_MAGNITUDE, within
@@ -66,9 +67,12 @@ def code_layers(coder: Coder, model: Model) -> tuple[Model, list[int]]:
             values = tiles.gathered(
                 weights.indices(values) - len(levels) // 2 if levels else values
             )
-            within("a weight", max(int(values.max()), -int(values.min())), MAX_MAGNITUDE)
         elif tiles.side > 1:
             values = blank((len(values), len(tiles.grid.positions)), 0).values
+        shifts = _code_shifts(coder, values) if has_blocks else None
+        if coder.writes:
+            values = values if shifts is None else values >> shifts
+            within("a weight", max(int(values.max()), -int(values.min())), MAX_MAGNITUDE)
         block = None
         if coder.flag("modelled", key in small):
             modelled = within("context-coded weights", modelled + values.size, MAX_MODELLED_WEIGHTS)
@@ -85,7 +89,7 @@ def code_layers(coder: Coder, model: Model) -> tuple[Model, list[int]]:
             continue
         step = step_of(codes.reshape(len(codes), -1) if levels else codes)
         new = Weights(weights.values, step * signs, *bias, levels)
-        restored = partial(_restored, tiles, weights.shape, levels)
+        restored = partial(_restored, tiles, weights.shape, levels, shifts)
         if block is None:
             decoded[key] = replace(new, values=restored(values))
         else:
@@ -93,7 +97,11 @@ def code_layers(coder: Coder, model: Model) -> tuple[Model, list[int]]:
     return model.with_weights(decoded), layer_bytes
 
 
-def _restored(tiles: Tiles, shape: Shape, levels: tuple[int, ...], coded: Array) -> Array:
+def _restored(
+    tiles: Tiles, shape: Shape, levels: tuple[int, ...], shifts: Array | None, coded: Array
+) -> Array:
+    if shifts is not None:
+        coded = coded.reshape(len(coded), -1) << shifts.ravel()
     if levels:
         places = coded + len(levels) // 2
         require(0 <= places.min() <= places.max() < len(levels), "a weight is past its levels")
@@ -123,7 +131,7 @@ def _planned(
         tiles = grids[key].tiles_of(values := weights.values)
         values, sides[key] = tiles.gathered(values), tiles.side
         nonzeros[key] = int(np.count_nonzero(values))
-        if values.size <= _DECISION_BUDGET and not _is_smooth(values):
+        if values.size <= _DECISION_BUDGET and not _is_smooth(values := unshifted(values)):
             # Two more for each bit of length.
             decisions[key] = values.size + 2 * int(np.frexp(values)[1].sum())
     return sides, _modelled(nonzeros, decisions)
@@ -179,6 +187,15 @@ def _code_levels(coder: Coder, weights: Weights, parts: int) -> tuple[tuple[int,
     negative = weights.step.reshape(len(weights.step), -1) < 0
     negative = coder.in_bulk(np.broadcast_to(negative.astype(np.int32), (weights.shape[0], parts)))
     return levels, np.where(negative, np.float32(-1), np.float32(1))
+
+
+def _code_shifts(coder: Coder, values: Array) -> Array | None:
+    shifts = shifts_of(values) if coder.writes else None
+    if not coder.flag("shifted", shifts is not None):
+        return None
+    shifts = coder.in_bulk((values[:1] if shifts is None else shifts).reshape(1, -1))
+    require(0 <= shifts.min() <= shifts.max() <= MAX_SHIFT, "a column's shift is out of range")
+    return shifts.reshape(1, *values.shape[1:])
 
 
 def _code_bias(

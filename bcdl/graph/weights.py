@@ -28,7 +28,8 @@ class Weights:
     So its shape is (1,) for one step in all, (rows,) for one in each row, (1, columns) for one in
     each column, and (rows, columns / 32) for blocks of 32.
 
-    A file holds int32 values within ±32767, steps from `graph.steps`, and a bias of multiples of
+    A file holds int32 values within ±32767 (times a column's power of two, if it has weights
+    only), steps from `graph.steps`, and a bias of multiples of
     `bias_step`. Before rounding the values are floats, and `step` starts as the gain that was
     folded in from a normalisation.
 

@@ -196,6 +196,7 @@ def test_forged_counts_of_blocks_allocate_nothing(blocks, message, alike):
         coder.flag("alike rows", alike)
         coder.in_bulk(np.zeros((1, 1 << 12), np.int32))  # which is valid if the rows are alike
         coder.natural("levels", 0)
+        coder.flag("shifted", False)
         coder.flag("modelled", False)
         coder.in_bulk(np.zeros((1, 1), np.int32))
 

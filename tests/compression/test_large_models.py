@@ -149,7 +149,12 @@ def test_a_forged_tensor_of_a_large_file_is_refused_when_it_is_read(all_large):
 @pytest.mark.slow
 def test_a_killed_calibration_resumes_to_the_same_bytes(tmp_path, monkeypatch):
     monkeypatch.setattr(calibration, "_LARGE", 0)
-    model, tokens, rounded, calls = Language(3), torch.randint(40, (32, 8)), calibration.rounded, []
+    model, tokens, rounded, calls = (
+        Language(3),
+        torch.randint(40, (32, 8)),
+        calibration.rounded_by_columns,
+        [],
+    )
 
     def run(folder, dies_at=None, tokens=tokens):
         def counted(*args):
@@ -159,7 +164,7 @@ def test_a_killed_calibration_resumes_to_the_same_bytes(tmp_path, monkeypatch):
             return rounded(*args)
 
         calls.clear()
-        monkeypatch.setattr(calibration, "rounded", counted)
+        monkeypatch.setattr(calibration, "rounded_by_columns", counted)
         source = spooled("calibration", tokens, tokens[:2], model, labelled=False, any_shape=True)
         data = Data(*source.hold_out(1 / 8), tunes=False)
         settings = Settings(max_bytes=2200, weights_only=True)

@@ -12,6 +12,7 @@ import torch
 
 from bcdl import __version__
 from bcdl.capture.calls import Inputs, as_array, tensors_in
+from bcdl.codec.state import State
 from bcdl.compression.calibrate import lockstep
 from bcdl.compression.calibrate.batches import regrouped
 from bcdl.compression.calibrate.fisher import Effect, measure
@@ -23,6 +24,7 @@ from bcdl.compression.evaluate.criterion import Criterion
 from bcdl.compression.job import Job
 from bcdl.compression.network.base import Key, Network, Runner
 from bcdl.compression.quantize.blocks import Blocks
+from bcdl.compression.quantize.columns import rounded_by_columns
 from bcdl.compression.quantize.curvature import typical
 from bcdl.compression.quantize.laplace import rounded
 from bcdl.compression.quantize.layer import Layer, damp, widest
@@ -205,7 +207,10 @@ class Calibration:
 
     def _rounded(self, key: Key, layer: Layer, price: float) -> Weights:
         paths = 1 if self.is_large else _PATHS
-        values, steps, bias, bias_step = rounded(layer, price, self.limit, paths)
+        # A graph, a width and a runtime each need the integers as they are.
+        free = isinstance(self.network.stored, State) and self.limit == MAX_MAGNITUDE
+        way = rounded_by_columns if free and not self.blocks else rounded
+        values, steps, bias, bias_step = way(layer, price, self.limit, paths)
         old = self.network.weights[key]
         if (scales := self._scales(key)) is not None:
             steps = torch.outer(steps, scales[:: old.block[1]])

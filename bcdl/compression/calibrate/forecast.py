@@ -9,6 +9,7 @@ from torch import Tensor
 
 from bcdl.capture.calls import as_array
 from bcdl.codec import bulk
+from bcdl.codec.shifts import unshifted
 from bcdl.compression.calibrate.fisher import Effect
 from bcdl.compression.network.base import Key
 from bcdl.compression.quantize.curvature import typical
@@ -72,7 +73,7 @@ def estimate(weights: Weights) -> float:
         code_of(weights.step).reshape(len(weights.step), -1)[:, 0],
         multiples.astype(np.int32),
     )
-    return bulk.estimate(weights.values) + sum(bulk.estimate(vector[None]) for vector in vectors)
+    return sum(map(bulk.estimate, (unshifted(weights.values), *(row[None] for row in vectors))))
 
 
 class Steering:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from bcdl.capture.calls import as_array
+from bcdl.codec.shifts import MAX_SHIFT
 from bcdl.compression.finetune.objective import FineTuning, Setup, Trainable, outline_of
 from bcdl.compression.job import Job
 from bcdl.compression.network.base import Network, Runner
@@ -38,7 +39,7 @@ def polish(job: Job, network: Network) -> Network:
     def at(factor: float) -> Network:
         weights = polished.weights.items()
         new = {k: replace(w, step=snap(w.step), bias_step=factor * w.bias_step) for k, w in weights}
-        return rounded(polished.with_weights(new), limit=job.limit)
+        return rounded(polished.with_weights(new), limit=job.limit << MAX_SHIFT)  # none grows
 
     limits = job.budget.limits
     if not limits.sizes:

@@ -9,7 +9,7 @@ from torch import Tensor
 from bcdl.export.gguf.blocks import BLOCK, IQ4_NL, Q8_0_LIMIT
 
 _STEPS = 2.0**-21, 2.0**15  # within these, every step that a file stores is exact in float16
-_FACTORS = 2 ** (torch.arange(-2, 3) / 8)  # on the step that puts a block's peak on the last level
+_FACTORS = 2 ** (torch.arange(-1, 2) / 8)  # on the step that puts a block's peak on the last level
 _CACHED = 1 << 17  # weights that are tried at a time
 
 
