@@ -173,7 +173,7 @@ class _Sample:
     def __init__(self, matrix: Array, rows: Array, columns: Array) -> None:
         self.weights, nonzeros = matrix.size, int(np.count_nonzero(matrix))
         self.stride = _coprime(min(nonzeros // _SAMPLE_NONZEROS, _MAX_STRIDE), len(columns))
-        self.sparse = nonzeros < _SPARSE * rows.sum() * columns.sum()
+        self.sparse = nonzeros <= _SPARSE * rows.sum() * columns.sum()
         values = matrix.ravel()[:: self.stride]
         places = np.flatnonzero(values != 0) if self.sparse else np.arange(len(values))
         row, column = np.divmod(places * self.stride, len(columns))

@@ -12,6 +12,7 @@ from bcdl.tasks.outputs import FEWEST_ANSWERS, Array, Moments, Output
 from bcdl.tasks.task import IGNORED, Task
 
 _CHANCE_FLIPS = 0.05  # the share of answers that any rounding may turn, one way or the other
+_CACHED_NUMBERS = 1 << 20
 _MOST_INFORMATION = 2  # nats; the many more of a language model would excuse too large a loss
 _NEIGHBOURS, _CANDIDATES = 10, 2048  # of each embedding, and those that they are sought among
 
@@ -171,6 +172,19 @@ class _Answers:
         self.by_class = np.zeros((4, 1, 0))  # the same for each class, and its summed probability
 
     def add(self, expected: Array, found: Array, targets: Array | None) -> None:
+        task, width = self.output.task, expected.shape[-1]
+        count = 1 + _CACHED_NUMBERS // max(width, 1)
+        if task.kind != "classification" or not task.last_axis or expected.size <= count * width:
+            return self._add(expected, found, targets)
+        # A vocabulary's logits go a few tokens at a time, as each step takes another copy.
+        given = None if targets is None else self.output.target_rows(targets, expected)
+        theirs, ours = (x.reshape(-1, 1, width) for x in (expected, found))
+        for start in range(0, len(theirs), count):
+            part = slice(start, start + count)
+            self._add(theirs[part], ours[part], None if given is None else given[part, None])
+        return None
+
+    def _add(self, expected: Array, found: Array, targets: Array | None) -> None:
         task = self.output.task
         theirs, ours = (task.log_chances(x).clip(-1e4) for x in (expected, found))  # masks: -inf
         questions, classes = shape = (1, *theirs.shape[1:])[-2:]

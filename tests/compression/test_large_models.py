@@ -13,7 +13,7 @@ import bcdl
 from bcdl.capture.paged import Paged, paged
 from bcdl.codec import file, state
 from bcdl.compression import pipeline
-from bcdl.compression.calibrate import calibration, lockstep, spill
+from bcdl.compression.calibrate import calibration, fisher, lockstep, spill
 from bcdl.compression.data import Data
 from bcdl.compression.job import Job
 from bcdl.compression.network.module import ModuleNetwork
@@ -98,6 +98,16 @@ def test_a_paged_tensor_is_fetched_for_each_product_and_never_changes_its_source
     weight[1:, 2].zero_()
     assert source.all()
     assert (weight.flatten() == 0).nonzero().flatten().tolist() == [5, 8, 11]
+
+
+def test_sampled_positions_come_in_few_counts_and_keep_their_shares():
+    counts = set()
+    for count in range(256, 512, 3):
+        shares = 1 + torch.rand(count)
+        chosen, new = fisher.sample(shares, torch.tensor(0.5), torch.Generator())
+        assert torch.equal(torch.zeros(count).index_add(0, chosen, new), shares)
+        counts.add(len(chosen))
+    assert len(counts) <= 9
 
 
 def test_scratch_uses_its_room_again():

@@ -13,6 +13,7 @@ from math import ceil, prod
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from bcdl.capture.calls import Inputs
@@ -29,6 +30,7 @@ from bcdl.torch_internals import Intercept
 
 _LEAST_PROBES, _LEAST_PROBED_ROWS, _MOST_REPEATS = 4, 256, 16
 _SKETCHED_POSITIONS = 1024  # of each batch
+_COUNT_BITS = 4  # that are significant in a number of positions
 _RANK = 256  # the directions that are kept of R and C; the rest is taken as diagonal
 # A position counts by these powers of its gradient's square, in C and in R. With the square itself,
 # the few examples that the model is unsure of would decide everything.
@@ -68,7 +70,9 @@ def sample(shares: Tensor, least: Tensor, generator: torch.Generator) -> tuple[T
     """Some positions and their new shares, which are at least `least`. Sums keep their means."""
     draws = torch.rand(len(shares), generator=generator).to(shares.device)
     (chosen,) = torch.nonzero(shares > draws * least, as_tuple=True)
-    return chosen, shares[chosen].maximum(least)
+    # oneDNN compiles and keeps a kernel for each count. So that there are few, some come again.
+    again = -len(chosen) % (1 << max(len(chosen).bit_length() - _COUNT_BITS, 0))
+    return torch.cat([chosen, chosen[:again]]), F.pad(shares[chosen].maximum(least), (0, again))
 
 
 def most_positions(columns: int) -> int:

@@ -11,6 +11,7 @@ from bcdl.methods.products import fast_linear
 from bcdl.scratch import Scratch
 
 TINY = 1e-30  # keeps a divisor from zero, and its reciprocal within float32
+_CACHED_ROWS = 64
 _RESOLVED = 1e-5  # of the largest eigenvalue; below it float32 holds only noise
 
 
@@ -64,7 +65,7 @@ class Sketch:
         self.product = stowed(torch.zeros(size, min(size, rank), device=device), scratch)
 
     def add(self, rows: Tensor) -> None:
-        self.diagonal += rows.square().sum(0)
+        self.diagonal += sum(part.square().sum(0) for part in rows.split(_CACHED_ROWS))
         if self.product.numel():
             added = fast_linear(
                 rows.T, fast_linear(rows, _directions(*self.product.shape, self.product.device).T).T
