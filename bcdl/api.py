@@ -82,6 +82,7 @@ def compress(
         weights_only: Store the state dict and no graph, for `load_into`, whatever its ops.
         runtime: "onnx" rounds to the grid of ONNX Runtime's integer kernels, stores the graph for
             `to_onnxruntime`, and checks the file there. It takes any module that torch can export.
+            "gguf" rounds a model of the Llama family to llama.cpp's blocks, and needs `processor`.
         task: classification, binary, multilabel, regression or embedding; inferred where that is
             unambiguous.
         output: Which output is kept and checked: a key, an index, or a function of the model's
@@ -114,7 +115,7 @@ def compress(
     """
     require(isinstance(model, nn.Module), f"Pass a torch module, not a {type(model).__name__}.")
     attachments = _attachments(unwrap(model), processor)
-    weights_only = weights_only or bool(attachments)
+    weights_only = weights_only or bool(attachments) or runtime == "gguf"
     settings = Settings(
         max_bytes=max_bytes,
         max_error_increase=max_error_increase,

@@ -14,6 +14,7 @@ from bcdl.codec.state import GRAPH, State
 from bcdl.data.columns import matrix
 from bcdl.data.usual import suspicion
 from bcdl.errors import BcdlError, FormatError, require
+from bcdl.export.gguf.blocks import is_on_grid
 from bcdl.export.ort import require_onnx
 from bcdl.foreign import other_kind
 from bcdl.graph import interpreter
@@ -89,7 +90,10 @@ class CompressedModel:
         """The `runtime` that it was made for, if any."""
         stored = self.stored
         for_onnx = GRAPH in self.attachments if isinstance(stored, State) else stored.runtime_bits
-        return "onnx" if for_onnx else None
+        if for_onnx:
+            return "onnx"
+        in_blocks = all(is_on_grid(layer.weights) for layer in stored.layers.values())
+        return "gguf" if in_blocks and self.attachments else None
 
     @property
     def attachments(self) -> Mapping[str, bytes]:

@@ -8,6 +8,7 @@ from importlib import import_module
 from bcdl.errors import printable, require
 from bcdl.export.c.rendering import check_names
 from bcdl.export.footprint import Footprint
+from bcdl.export.gguf import require_gguf
 from bcdl.export.integer import SHARED_FILES, file_names
 from bcdl.export.integer.lowering import require_one_port
 from bcdl.export.ort import require_onnx
@@ -25,6 +26,7 @@ _FORMATS = {
     "torch": ("bcdl.export.pt2", ["{}.pt2"]),
     "safetensors": ("bcdl.export.safetensors", ["{}.safetensors"]),
     "transformers": ("bcdl.export.transformers", []),
+    "gguf": ("bcdl.export.gguf.file", ["{}.gguf"]),
 }
 _INTEGER_ONNX = "bcdl.export.ort.stored"
 _ONLY_FOR_C = {"prefix": "names C symbols", "name": "names C files", "integer": "is a kind of C"}
@@ -76,6 +78,8 @@ def _check(config: Config) -> None:
         require_onnx("format=onnx")
     if config.format == "transformers":
         require_transformers("format=transformers")
+    if config.format == "gguf":
+        require_gguf("format=gguf")
     for key, what in _ONLY_FOR_C.items():
         unset = getattr(config, key) == getattr(Config, key)
         require(unset or config.format == "c", f"{key} {what}, so it needs format=c.")
@@ -99,6 +103,6 @@ def _writer(model: CompressedModel, config: Config) -> tuple[Callable[..., Footp
     if _in_integers(model, config):
         return partial(import_module(_INTEGER_ONNX).write, model.stored), {}
     write = import_module(_FORMATS[config.format][0]).write
-    if config.format in ("safetensors", "transformers"):
+    if config.format in ("safetensors", "transformers", "gguf"):
         return partial(write, model.state), {}
     return partial(write, model.program, allow_worse=config.allow_worse), {}

@@ -28,6 +28,7 @@ from bcdl.compression.network.graph import GraphNetwork
 from bcdl.compression.network.module import ModuleNetwork
 from bcdl.compression.prune.posteriors import Posteriors
 from bcdl.compression.quantize.equalise import equalised
+from bcdl.compression.quantize.for_gguf import for_gguf
 from bcdl.compression.quantize.for_onnx import smoothed
 from bcdl.compression.settings import Settings
 from bcdl.data.examples import Source
@@ -95,6 +96,11 @@ class Job:
         device to work on, and `signature` says how its owner stores it."""
         if not settings.weights_only:
             require_few_enough_weights(model)
+        require(
+            settings.runtime != "gguf" or attachments,
+            "runtime=gguf needs the model's config and tokenizer. Use net=hub, or in Python give "
+            "processor=tokenizer.",
+        )
         if settings.runtime == "onnx":
             require_onnx("runtime=onnx", "onnxscript")
         require(
@@ -122,6 +128,7 @@ class Job:
         if settings.weights_only:
             dense = ModuleNetwork.of(frozen)
             dense = dense.with_stored(replace(dense.state, attachments=attachments or {}))
+            dense = for_gguf(dense) if settings.runtime == "gguf" else dense
         else:
             dense = _graph(original, example, signature, data)
         task, known = task_of(original, dense, example, data.telling if data else None, scoring)
@@ -184,7 +191,8 @@ class Job:
 
     @property
     def tunes(self) -> bool:
-        return bool(self.data and self.data.tunes and self.settings.tune.epochs)
+        asked = self.data and self.data.tunes and self.settings.tune.epochs
+        return bool(asked) and self.settings.runtime != "gguf"
 
 
 @torch.no_grad()

@@ -21,6 +21,7 @@ from bcdl.compression.network.base import Network
 from bcdl.compression.prune.channels import narrow
 from bcdl.compression.prune.groups import remove_dead_groups, remove_groups
 from bcdl.compression.prune.threshold import prune
+from bcdl.compression.quantize.for_gguf import round_to_blocks
 from bcdl.compression.quantize.nearest import round_to_nearest
 from bcdl.compression.runtime import add_graph, round_by_rows
 from bcdl.errors import WorseError
@@ -44,6 +45,9 @@ _RECOVER = Stage("pruned", "fine-tune: train what remains, in floats", recover)
 _NARROW = Stage("narrowed", "prune: remove the channels that max_ram has no room for", narrow)
 _GRAPH = Stage("pruned", "export: make the graph for ONNX Runtime", add_graph)
 _BY_ROWS = Stage("plain", "quantize: round each weight to its row's nearest step", round_by_rows)
+_BY_BLOCKS = Stage(
+    "plain", "quantize: round each weight to its block's nearest level", round_to_blocks
+)
 _NEAREST = Stage("plain", "quantize: round each weight to the nearest step", round_to_nearest)
 _CALIBRATE = Stage("calibrated", "quantize: refit each layer, and round by GPTQ", calibrate)
 _RETRAIN = Stage("tuned", "fine-tune: train the integers against loss plus size", retrain, "pruned")
@@ -55,14 +59,14 @@ def plan(job: Job) -> list[Stage]:
     stages = [_PRUNE] if job.posteriors.scores else []
     if narrows := (settings.max_compute or 1) < 1:
         stages += [_GROUPS, _RECOVER] if job.tunes else [_GROUPS]
-    elif stages and settings.weights_only:  # a graph sheds its dead units at every stage
-        stages.append(_DEAD)
+    elif stages and settings.weights_only and settings.runtime != "gguf":
+        stages.append(_DEAD)  # a graph sheds its dead units at every stage
     if settings.max_ram:
         stages.append(_NARROW)
     if settings.runtime == "onnx":
         stages.append(_GRAPH)
-        if not data or data.train is data.val:
-            return [*stages, _BY_ROWS]
+    if settings.runtime and (not data or data.train is data.val):
+        return [*stages, _BY_ROWS if settings.runtime == "onnx" else _BY_BLOCKS]
 
     # A posterior says how to round already, and `step` asks for that method.
     by_posterior = settings.step or (job.posteriors.variances and data and data.labelled)

@@ -9,7 +9,7 @@ from bcdl.codec import LARGEST_TILE
 from bcdl.errors import require, suggest
 from bcdl.training.recipe import Precision
 
-Runtime = Literal["onnx"]
+Runtime = Literal["onnx", "gguf"]
 
 _LIMITS = ("max_bytes", "max_flash", "max_ram", "max_macs")
 
@@ -96,7 +96,7 @@ class Settings:
     threshold: float | None = None  # prune where the method's score, log alpha, reaches this
     step: float | None = None  # the rounding step, in posterior standard deviations
     bits: int | None = None  # a fixed width for every weight, in place of `step`
-    runtime: Runtime | None = None  # round to a grid that it computes with, and store its graph
+    runtime: Runtime | None = None  # round to a grid that it computes with, and store what it needs
     weights_only: bool = False  # store the state dict, and no graph
     allow_worse: bool = False  # accept a result whose verdict is `worse`
     tune: Tuning = field(default_factory=Tuning)
@@ -146,6 +146,21 @@ class Settings:
             require(bits in (None, 4, 8), f"runtime={runtime} takes bits=4 or bits=8, not {bits}.")
             for key in ("step", "max_flash", "max_ram"):
                 require(getattr(self, key) is None, f"Give {key} or runtime, not both.")
+        if runtime == "gguf":
+            require(
+                self.max_compute in (None, 1),
+                "Give max_compute or runtime=gguf, not both: a GGUF keeps the model's widths, so "
+                "llama.cpp would be no faster.",
+            )
+            require(
+                not self.tune.epochs or self.tune == Tuning(),
+                "runtime=gguf does not fine-tune. Leave tune out.",
+            )
+            require(
+                bits != 4 or self.max_bytes is None,
+                "With runtime=gguf, bits=4 fixes the size. Give max_bytes without it, for a small "
+                "download of an 8-bit GGUF.",
+            )
         require(bits is None or self.step is None, "Give step or bits, not both.")
         require(
             increase is None or 0 <= increase < inf,

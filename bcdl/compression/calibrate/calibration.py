@@ -26,6 +26,7 @@ from bcdl.compression.network.base import Key, Network, Runner
 from bcdl.compression.quantize.blocks import Blocks
 from bcdl.compression.quantize.columns import rounded_by_columns
 from bcdl.compression.quantize.curvature import typical
+from bcdl.compression.quantize.for_gguf import grids
 from bcdl.compression.quantize.laplace import rounded
 from bcdl.compression.quantize.layer import Layer, damp, widest
 from bcdl.compression.search import search
@@ -57,7 +58,8 @@ def calibrate(job: Job, network: Network) -> Network:
         job.evaluator.criterion,
         job.seed,
         job.limit,
-        folder=job.journal,
+        grids(job),
+        job.journal,
     )
     if unreached := [network.origin(key).name for key in calibration.unreached]:
         job.notes.append(
@@ -177,7 +179,7 @@ class Calibration:
 
     def _layer(self, key: Key) -> Layer:
         old, effect, scales = self.network.weights[key], self._effects[key], self._scales(key)
-        weight, bias = (torch.tensor(x, dtype=torch.float32) for x in (old.real, old.bias))
+        weight, bias = (torch.from_numpy(x).float() for x in (old.real, old.bias.copy()))
         weight, bias = weight.flatten(1).contiguous().to(self.device), bias.to(self.device)
         weight = weight if scales is None else weight / scales
         layer = Layer(weight, bias, effect.rows, effect.bias, coarsest=effect.coarsest)
@@ -185,7 +187,7 @@ class Calibration:
             return replace(layer, blocks=self.blocks[key])
         kept = weight != 0
         lacks_rows = key not in self.network.lookups and not kept.any(1).all()
-        pruned = lacks_rows or int(kept.sum()) <= (1 - _PRUNED) * kept.numel()
+        pruned = lacks_rows or int(kept.count_nonzero()) <= (1 - _PRUNED) * kept.numel()
         return replace(layer, kept=kept) if pruned else layer
 
     def _scales(self, key: Key) -> torch.Tensor | None:

@@ -80,15 +80,20 @@ def _by_diagonal(layer: Layer, price: float, limit: int) -> tuple[Tensor, Tensor
     if grid := layer.blocks:
         alike = torch.ones_like(layer.weight[0])
         steps = grid.steps(layer.weight, wanted.minimum(layer.coarsest_steps), alike)
-        return grid.nearest(layer.weight / _spread(steps, layer.weight)), steps
-    steps = row_steps(layer.weight, wanted, limit)
-    target = layer.weight / steps[:, None]
+    else:
+        steps = row_steps(layer.weight, wanted, limit)
+    units = _spread(steps, layer.weight)
+    target = layer.weight / units
     if layer.wide is None or layer.kept is not None:
-        return target.round_().clamp_(-limit, limit), steps
+        return grid.nearest(target) if grid else target.round_().clamp_(-limit, limit), steps
     for strip in torch.arange(target.shape[1], device=target.device).split(MAX_COLUMNS // 4):
         lower = cholesky(Curvature(*(part[strip] for part in layer.wide)).dense()[None])
-        part = target[None, :, strip]
-        target[:, strip] = round_columns(part, lower, torch.zeros_like(part), limit, 1)[0]
+        if grid:
+            found = round_blocks(layer.weight[None, :, strip], lower, units[None, :, strip], grid)
+        else:
+            part = target[None, :, strip]
+            found = round_columns(part, lower, torch.zeros_like(part), limit, 1)
+        target[:, strip] = found[0]
     return target, steps
 
 

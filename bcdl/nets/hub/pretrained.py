@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import tokenizers
 import transformers
 
 from bcdl.errors import BcdlError, require
-from bcdl.nets.hub.files import config_of
+from bcdl.nets.hub.files import config_of, optional
 from bcdl.nets.hub.pooling import FILES, Pooling, pooling_of, sentence_files
 from bcdl.nets.hub.stored import (
     attachments_of,
@@ -63,10 +64,23 @@ def load(name: str, embeds: bool = False) -> Pretrained:
             len(processor) > len(processor.all_special_tokens) + 1,
             f"{name} holds no tokenizer. Save one beside the model, with save_pretrained.",
         )
+        _split_as_published(name, processor)
         trained = json.loads(sentences.get(FILES[1], "{}")).get("max_seq_length")
         processor.model_max_length = trained or longest_text(model, processor)
     attached = {file.replace("/", "."): content for file, content in sentences.items()}
     return Pretrained(model.eval(), processor, pooling, attachments_of(model, processor) | attached)
+
+
+def _split_as_published(name: str, tokenizer: Any) -> None:
+    """transformers 5 gives a GPT2Tokenizer GPT-2's way to split a text, whatever its tokenizer.json
+    says. SmolLM was trained with one that sets digits apart first."""
+    if (
+        type(tokenizer).__name__ == "GPT2Tokenizer"
+        and tokenizer.is_fast
+        and (own := optional(name, "tokenizer.json"))
+    ):
+        published = tokenizers.Tokenizer.from_buffer(own)
+        tokenizer.backend_tokenizer.pre_tokenizer = published.pre_tokenizer
 
 
 def _class(config: Any, pooling: Pooling | None) -> Any:

@@ -86,7 +86,7 @@ class Config(Settings):
     nets: list[Literal["lenet300", "lenet5", "vgg"]] = field(
         default_factory=lambda: ["lenet300", "lenet5"]
     )
-    format: Literal["onnx", "c", "torch", "safetensors", "transformers"] = "onnx"
+    format: Literal["onnx", "c", "torch", "safetensors", "transformers", "gguf"] = "onnx"
     integer: bool = False
     prefix: str = "model"
     name: str = "model"
