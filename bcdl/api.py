@@ -24,7 +24,7 @@ from bcdl.data.examples import Augment, Source
 from bcdl.data.given import as_inputs, spooled
 from bcdl.data.hugging_face import with_labels_applied
 from bcdl.errors import BcdlError, require, suggest
-from bcdl.graph.program import Signature
+from bcdl.graph.program import Optimize, Signature
 from bcdl.methods.convert import freeze, unwrap
 from bcdl.model import CompressedModel
 from bcdl.nets.hub import require_transformers
@@ -57,6 +57,7 @@ def compress(
     max_ram: int | None = None,
     max_macs: int | None = None,
     max_compute: float | None = None,
+    optimize: Optimize | None = None,
     threshold: float | None = None,
     step: float | None = None,
     bits: int | None = None,
@@ -102,6 +103,8 @@ def compress(
         max_macs: The most multiply-adds with a nonzero weight, for one example.
         max_compute: The share of the multiply-adds in dense and convolutional layers that may
             stay, on the example. Whole heads, units and channels go, so the model runs faster.
+        optimize: Whether integer C is made for "size", the default, or "speed". For speed,
+            weights fit 8 bits unless `bits` says otherwise.
         threshold: Prune where the method's score reaches this.
         step: The rounding step, in posterior standard deviations.
         bits: A fixed width for every weight, in place of `step`.
@@ -123,6 +126,7 @@ def compress(
         max_ram=max_ram,
         max_macs=max_macs,
         max_compute=max_compute,
+        optimize=optimize,
         threshold=threshold,
         step=step,
         bits=bits,

@@ -19,7 +19,7 @@ from bcdl.export.ort import require_onnx
 from bcdl.foreign import other_kind
 from bcdl.graph import interpreter
 from bcdl.graph.limits import MAX_FILE_BYTES
-from bcdl.graph.program import Program
+from bcdl.graph.program import Optimize, Program
 from bcdl.graph.weights import Array
 from bcdl.storage import write_atomically
 from bcdl.tasks.task import Task
@@ -202,7 +202,11 @@ class CompressedModel:
         return session_of(content_of(self.stored), options)
 
     def to_integer(
-        self, examples: ArrayLike | None = None, *, allow_worse: bool = False
+        self,
+        examples: ArrayLike | None = None,
+        *,
+        optimize: Optimize | None = None,
+        allow_worse: bool = False,
     ) -> "Firmware":
         """Integer C, to write or to run in numpy. It takes `uint8_t` if the inputs are bytes, as
         they are or scaled all alike, such as over 255.
@@ -221,7 +225,7 @@ class CompressedModel:
         batch = _floats(examples)
         if str(getattr(examples, "dtype", "")).endswith("uint8"):
             batch = batch.astype(np.uint8)
-        return checked_firmware(self.program, self.content, batch, "examples", allow_worse)
+        return checked_firmware(program, self.content, batch, "examples", allow_worse)
 
     def __reduce__(self) -> tuple[type, tuple[bytes]]:
         return type(self), (self.content,)

@@ -7,7 +7,7 @@
 # One made with runtime=gguf takes format=gguf, which writes model.gguf for llama.cpp.
 #
 # integer=true makes C with no floats. It is measured on the data that you name, or else on that of
-# the job whose folder holds the file.
+# the job whose folder holds the file. optimize=size or optimize=speed overrides the file's choice.
 #
 # Each export is compared with its file. One that misses is an error, as is a file that is much
 # worse than its model, unless allow_worse=true.

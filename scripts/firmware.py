@@ -1,4 +1,5 @@
-"""Links each file's C alone at -Os, runs it on an emulated Cortex-M, and checks it against numpy.
+"""Links each file's C alone, runs it on an emulated Cortex-M, and checks it against numpy.
+A Cortex-M0 is compiled at -Os, and a Cortex-M4 at -O2.
 
 Flash is all that the linker keeps for the entry point, library routines included. RAM is static
 data and the deepest stack. Neither counts the caller's input and output arrays. Instructions are
@@ -12,7 +13,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from functools import cache
+from collections import Counter
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,14 +22,16 @@ import numpy as np
 import unicorn
 from elftools.elf.constants import SH_FLAGS
 from elftools.elf.elffile import ELFFile
+from elftools.elf.sections import SymbolTableSection
 from unicorn import arm_const as arm
 
 import bcdl
 from bcdl.export import c
+from bcdl.export.integer.sizes import LEVELS
 from bcdl.graph.weights import Array
 
 COMPILE = [
-    *["arm-none-eabi-gcc", "-std=c99", "-Os", "-Wall", "-Wextra", "-pedantic", "-Werror"],
+    *["arm-none-eabi-gcc", "-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror"],
     *["-mthumb", "-ffunction-sections", "-fdata-sections", "-nostartfiles", "--specs=nano.specs"],
 ]
 CORES = {
@@ -48,15 +52,35 @@ class Measured(NamedTuple):
     ram: int
     instructions: int
     outputs: Array
+    profile: list[Counter[str]]
 
 
-def measure(folder: Path, inputs: Array, outputs: int, core: str, counts: bool = True) -> Measured:
-    """Runs the model.c in `folder`, which is integer C unless `inputs` are floats."""
+def measure(
+    folder: Path,
+    inputs: Array,
+    outputs: int,
+    core: str,
+    counts: bool = True,
+    level: str = "",
+    profile: bool = False,
+) -> Measured:
+    """Runs the model.c in `folder`, which is integer C unless `inputs` are floats. A `profile`
+    has the instructions of each call that the entry point makes, by function."""
     floats = inputs.dtype.kind == "f"
     entry, kind = ("model_predict", "<f4") if floats else ("model_predict_int", "<i4")
     flags, model = CORES[core]
     layout = f"-Wl,--gc-sections,-e,{entry},-Ttext={FLASH:#x},-Tdata={RAM:#x}"
-    command = [*COMPILE, f"-mcpu={core}", *flags, layout, "model.c", "-lm", "-o", "model.elf"]
+    command = [
+        *COMPILE,
+        level or LEVELS[core],
+        f"-mcpu={core}",
+        *flags,
+        layout,
+        "model.c",
+        "-lm",
+        "-o",
+        "model.elf",
+    ]
     subprocess.run(command, cwd=folder, check=True)
 
     cpu = unicorn.Uc(unicorn.UC_ARCH_ARM, unicorn.UC_MODE_THUMB | unicorn.UC_MODE_MCLASS)
@@ -72,7 +96,8 @@ def measure(folder: Path, inputs: Array, outputs: int, core: str, counts: bool =
         arm.UC_ARM_REG_LR: FINISHED | 1,
     }
     executed: list[int] = []
-    results = []
+    results, calls = [], [Counter[str]()]
+    function = cache(partial(function_at, folder / "model.elf"))
 
     @cache
     def length(address: int, size: int) -> int:
@@ -85,6 +110,11 @@ def measure(folder: Path, inputs: Array, outputs: int, core: str, counts: bool =
 
     def count_block(_: unicorn.Uc, address: int, size: int, __: None) -> None:
         executed[-1] += length(address, size)
+        if profile and len(executed) == 1:
+            if (name := function(address)) != entry:
+                calls[-1][name] += length(address, size)
+            elif calls[-1]:
+                calls.append(Counter())
 
     if counts:
         cpu.hook_add(unicorn.UC_HOOK_BLOCK, count_block)
@@ -96,7 +126,18 @@ def measure(folder: Path, inputs: Array, outputs: int, core: str, counts: bool =
         cpu.emu_start(start | 1, FINISHED)
         results.append(np.frombuffer(cpu.mem_read(OUTPUT, 4 * outputs), kind))
     stack = cpu.mem_read(STACK_TOP - len(UNTOUCHED), len(UNTOUCHED)).lstrip(UNTOUCHED[:1])
-    return Measured(flash, static + len(stack), max(executed), np.array(results))
+    made = [call for call in calls if call]
+    return Measured(flash, static + len(stack), max(executed), np.array(results), made)
+
+
+def function_at(path: Path, address: int) -> str:
+    with path.open("rb") as file:
+        table = ELFFile(file).get_section_by_name(".symtab")
+        assert isinstance(table, SymbolTableSection)
+        for symbol in table.iter_symbols():
+            if 0 <= address - (symbol["st_value"] & ~1) < symbol["st_size"]:
+                return symbol.name.partition(".")[0]
+    return "?"
 
 
 def load(path: Path, cpu: unicorn.Uc) -> tuple[int, int, int]:
@@ -126,12 +167,18 @@ def row(path: Path, arguments: argparse.Namespace, folder: Path) -> str:
         expected = model.predict(inputs)
     else:
         firmware = model.to_integer(
-            known if arguments.inputs or not model.program.ranges else None, allow_worse=True
+            known if arguments.inputs or not model.program.ranges else None,
+            optimize=arguments.optimize,
+            allow_worse=True,
         )
         firmware.write(folder)
         inputs = firmware.twin.quantize(inputs)
         expected = firmware.twin.predict_int(inputs)
-    *figures, outputs = measure(folder, inputs, expected[0].size, arguments.core)
+    options = {"level": arguments.level, "profile": arguments.profile}
+    *figures, outputs, calls = measure(folder, inputs, expected[0].size, arguments.core, **options)
+    for number, call in enumerate(calls, 1):
+        parts = ", ".join(f"{name} {count:,}" for name, count in call.most_common())
+        print(f"{number:3} {call.total():12,}  {parts}", file=sys.stderr)
     difference = np.abs(outputs.ravel() - expected.ravel()).max()
     if not difference <= arguments.float * TOLERANCE * np.abs(expected).max():
         sys.exit(f"{path}: the Cortex-M's outputs differ from numpy's by {difference:.2g}.")
@@ -142,6 +189,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path, metavar="FILE.bcdl")
     parser.add_argument("--core", choices=CORES, default="cortex-m0")
+    parser.add_argument("--level", default="", help="as in --level=-O2; by default the core's")
+    parser.add_argument("--optimize", choices=["size", "speed"], help="by default the file's")
+    parser.add_argument("--profile", action="store_true", help="print each step's instructions")
     parser.add_argument("--float", action="store_true", help="the float export, not the integer")
     parser.add_argument(
         "--inputs", type=Path, help="a .npy of raw examples, in place of random ones. "

@@ -64,6 +64,10 @@ def main(config: Config) -> None:
     sizes = {".bcdl file": model.nbytes, "flash": footprint.flash, "peak RAM": footprint.ram}
     print()
     print_table(["", "bytes"], ([name, f"{size:,}"] for name, size in sizes.items()))
+    if footprint.instructions:
+        print()
+        counts = ([core, f"{float(f'{n:.2g}'):,.0f}"] for core, n in footprint.instructions)
+        print_table(["", "instructions"], counts)
     print(f"\n{footprint.note}\n")
     print(model.check or "The file is of an older format, which holds no check against its model.")
     print(printable(footprint.check))
@@ -83,6 +87,7 @@ def _check(config: Config) -> None:
     for key, what in _ONLY_FOR_C.items():
         unset = getattr(config, key) == getattr(Config, key)
         require(unset or config.format == "c", f"{key} {what}, so it needs format=c.")
+    require(config.integer or not config.optimize, "optimize needs format=c integer=true.")
     require(
         config.integer or not (config.data or config.task),
         "Only integer C is measured on data. Add format=c integer=true, or leave the data out.",
@@ -95,7 +100,7 @@ def _in_integers(model: CompressedModel, config: Config) -> bool:
 
 def _writer(model: CompressedModel, config: Config) -> tuple[Callable[..., Footprint], Errors]:
     if config.integer:
-        require_one_port(model.program)
+        require_one_input(model.program)
         from bcdl.runs.commands.firmware import measured  # data sets need torch
 
         firmware, errors = measured(model, config)

@@ -71,6 +71,8 @@ def _of_program(program: Program) -> list[tuple[str, str, Weights]]:
         print(f"Pruned away: {unused.sum():,} of {len(unused):,} input values")
     print(f"Gives: {', '.join(map(_shape, program.output_shapes))}")
     print(f"Work: {len(program.nodes):,} ops, {program.macs:,} multiply-adds")
+    if program.build.optimize == "speed":
+        print("Integer C is optimized for speed")
     if program.ranges:
         print(f"For integer C: activation ranges, {program.nonzero_macs:,} nonzero multiply-adds")
     return [

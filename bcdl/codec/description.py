@@ -15,7 +15,7 @@ from bcdl.codec.text import Names
 from bcdl.errors import require
 from bcdl.graph import limits
 from bcdl.graph.ops import LogMel
-from bcdl.graph.program import Column, Extent, Program, Range, Signature, Usual
+from bcdl.graph.program import Build, Column, Extent, Program, Range, Signature, Usual
 from bcdl.graph.steps import MAX_CODE, code_of, step_of
 from bcdl.tasks import Kind
 from bcdl.tasks.task import Task
@@ -84,6 +84,11 @@ def _code_usual(coder: Coder, usual: Usual | None) -> Usual:
     middle = coder.raw(_RANGE_BITS + 1, min(max(round(2 * (mean / unit - first)), 0), 63))
     require(width >= 0, "the usual range is empty")
     return Usual(first * unit, (first + middle / 2) * unit, (first + width) * unit)
+
+
+def _code_build(coder: Coder, build: Build) -> Build:
+    speed = coder.flag("speed", build.optimize == "speed")
+    return Build("speed" if speed else "size", *(coder.natural("limit", n) for n in build[1:]))
 
 
 def _code_ranges(coder: Coder, program: Program) -> tuple[Range, ...]:

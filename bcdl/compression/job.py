@@ -36,7 +36,7 @@ from bcdl.data.usual import measure_usual
 from bcdl.errors import BcdlError, require
 from bcdl.export.ort import require_onnx
 from bcdl.graph.limits import MAX_MAGNITUDE
-from bcdl.graph.program import Signature
+from bcdl.graph.program import Build, Signature
 from bcdl.methods.convert import freeze, frozen_copy
 
 _USUAL_SAMPLE = 10_000  # examples that the usual range of inputs is measured on
@@ -130,7 +130,7 @@ class Job:
             dense = dense.with_stored(replace(dense.state, attachments=attachments or {}))
             dense = for_gguf(dense) if settings.runtime == "gguf" else dense
         else:
-            dense = _graph(original, example, signature, data)
+            dense = _graph(original, example, signature, data, settings.build)
         task, known = task_of(original, dense, example, data.telling if data else None, scoring)
         evaluator = None
         if data:
@@ -185,7 +185,8 @@ class Job:
     @property
     def limit(self) -> int:
         """The largest integer that a weight may be."""
-        bits = self.settings.bits
+        # Integer C multiplies bytes as they lie in flash, where wider weights would double it.
+        bits = self.settings.bits or (8 if self.settings.optimize == "speed" else None)
         most = RUNTIME_LIMIT if self.settings.runtime == "onnx" else MAX_MAGNITUDE
         return most if bits is None else min(2 ** (bits - 1) - 1, most)
 
@@ -218,9 +219,9 @@ def _is_near(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def _graph(
-    model: nn.Module, example: Inputs, signature: Signature | None, data: Data | None
+    model: nn.Module, example: Inputs, signature: Signature | None, data: Data | None, build: Build
 ) -> GraphNetwork:
-    program = lower(model, example, signature)
+    program = replace(lower(model, example, signature), build=build)
     if data:
         batches = data.train.as_stored().at_most(_USUAL_SAMPLE).batches()
         usual = measure_usual(as_array(next(tensors_in(x))) for x, _ in batches)

@@ -12,7 +12,7 @@ from bcdl.compression.settings import Settings
 from bcdl.data.examples import Source
 from bcdl.errors import require
 from bcdl.export.integer import Firmware
-from bcdl.export.integer.lowering import require_one_port
+from bcdl.export.integer.lowering import require_one_input
 from bcdl.graph.ranges import SAMPLE, with_ranges
 from bcdl.graph.weights import Array
 
@@ -46,7 +46,7 @@ class Limits:
                 "examples. Pass data or calibration too.",
             )
             assert isinstance(network, GraphNetwork)
-            require_one_port(network.program)
+            require_one_input(network.program)
         in_bytes = settings.runtime and isinstance(network, GraphNetwork)
         if train is None or (most.keys() <= {"max_bytes"} and not in_bytes):
             return cls(most)
@@ -103,7 +103,7 @@ class Limits:
         shares = [used["max_bytes"] / self.most["max_bytes"]] if "max_bytes" in used else []
         if "max_flash" in used:
             assert isinstance(ranged, GraphNetwork)
-            weights = Firmware(ranged.program).layout.stream.nbytes
+            weights = Firmware(ranged.program).layout.weight_bytes
             shares.append(weights / max(self.most["max_flash"] - used["max_flash"] + weights, 1))
         return max(shares)
 

@@ -7,6 +7,7 @@ from typing import Literal, get_args
 
 from bcdl.codec import LARGEST_TILE
 from bcdl.errors import require, suggest
+from bcdl.graph.program import Build, Optimize, check_optimize
 from bcdl.training.recipe import Precision
 
 Runtime = Literal["onnx", "gguf"]
@@ -93,6 +94,7 @@ class Settings:
     max_ram: int | None = None
     max_macs: int | None = None  # multiply-adds with a nonzero weight, for one example
     max_compute: float | None = None  # the share of the multiply-adds that stays, zeros included
+    optimize: Optimize | None = None  # integer C, for size if unset
     threshold: float | None = None  # prune where the method's score, log alpha, reaches this
     step: float | None = None  # the rounding step, in posterior standard deviations
     bits: int | None = None  # a fixed width for every weight, in place of `step`
@@ -105,6 +107,10 @@ class Settings:
     def limits(self) -> dict[str, int]:
         """Those that were given, by their keys."""
         return {key: value for key in _LIMITS if (value := getattr(self, key)) is not None}
+
+    @property
+    def build(self) -> Build:
+        return Build(self.optimize or "size", int(self.max_flash or 0), int(self.max_ram or 0))
 
     @property
     def constraints(self) -> str:
@@ -135,6 +141,11 @@ class Settings:
             self.max_compute is None or 0 < self.max_compute <= 1,
             "max_compute is the share of the multiply-adds that may stay: above 0 and at most 1, "
             f"such as 0.5, and not {self.max_compute}.",
+        )
+        check_optimize(self.optimize)
+        require(
+            not (self.optimize and self.weights_only),
+            "optimize is for C. Leave it out, or weights_only.",
         )
         bits, increase = self.bits, self.max_error_increase
         require(bits is None or bits in range(2, 17), f"bits must be from 2 to 16, not {bits}.")

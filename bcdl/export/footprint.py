@@ -23,6 +23,7 @@ class Footprint(NamedTuple):
     ram: int
     note: str
     check: str
+    instructions: tuple[tuple[str, int], ...] = ()  # to expect, on each core
 
 
 def ports(program: Program) -> tuple[dict[str, Shape], dict[str, Shape]]:

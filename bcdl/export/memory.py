@@ -43,30 +43,40 @@ class Memory(NamedTuple):
 
 
 Uses = Sequence[Sequence[Buffer]]  # for each step, those that it reads or writes
+Heirs = dict[Buffer, Buffer]  # one that is written over another, and so has its place
 Lives = dict[Buffer, range]  # the steps during which each is needed
 
 
 def pack(uses: Uses) -> dict[Buffer, int]:
     """Gives each buffer, largest first, the lowest free offset."""
-    lives, offsets = _lives(uses), dict[Buffer, int]()
+    lives, offsets = _lives(uses, {}), dict[Buffer, int]()
     for buffer in sorted(lives, key=lambda buffer: -buffer.nbytes):
         gaps = _gaps(offsets, lives, lives[buffer], sys.maxsize)
         offsets[buffer] = next(gap.start for gap in gaps if gap.size >= buffer.nbytes)
     return offsets
 
 
-def arrange(uses: Uses, work: Sequence[int]) -> Memory:
+def needs(uses: Uses, work: Sequence[int], heirs: Heirs) -> list[int]:
+    """The bytes in use during each step."""
+    totals = np.array(work)
+    for buffer, life in _lives(uses, heirs).items():
+        totals[life.start : life.stop] += _aligned(buffer.nbytes)
+    return totals.tolist()
+
+
+def arrange(uses: Uses, work: Sequence[int], heirs: Heirs) -> Memory:
     """As `pack`, but tighter, and so that each step has its `work` of free bytes in one piece."""
-    lives = _lives(uses)
+    lives, totals = _lives(uses, heirs), needs(uses, work, heirs)
+    size = max(totals)
+    alive = [buffer for buffer, life in lives.items() if totals.index(size) in life]
+    alive += [heir for heir, buffer in heirs.items() if buffer in alive]
     # Largest first suits branches. In a chain it is best to take turns at the two ends.
     largest_first = sorted(lives, key=lambda buffer: -buffer.nbytes)
-    alive = [[b for b, life in lives.items() if now in life] for now in range(len(uses))]
-    needs = [n + sum(_aligned(b.nbytes) for b in bs) for n, bs in zip(work, alive, strict=True)]
-    size = max(needs)
     while True:
         for order in (list(lives), largest_first):
             if found := _within(size, order, lives, work):
-                return Memory(size, *found, alive[needs.index(max(needs))])
+                offsets = found[0] | {heir: found[0][buffer] for heir, buffer in heirs.items()}
+                return Memory(size, offsets, found[1], alive)
         size += _aligned(size // 32 + 1)
 
 
@@ -87,10 +97,10 @@ def _within(
     return (offsets, free) if fits else None
 
 
-def _lives(uses: Uses) -> Lives:
+def _lives(uses: Uses, heirs: Heirs) -> Lives:
     lives: Lives = {}
     for now, buffers in enumerate(uses):
-        for buffer in buffers:
+        for buffer in map(heirs.get, buffers, buffers):
             if not buffer.name:
                 lives[buffer] = range(lives[buffer].start if buffer in lives else now, now + 1)
     return lives

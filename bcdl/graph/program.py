@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar, get_args
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from bcdl.graph.weights import Array, Weights
 from bcdl.tasks.task import Task
 
 Layout = Literal["plain", "grey", "channels_last"]
+Optimize = Literal["size", "speed"]
 Value = TypeVar("Value")
 
 # By default pixels reach a net as x * PIXEL_SCALE + PIXEL_SHIFT, which maps 0..255 to -1..1.
@@ -50,6 +51,20 @@ class Extent(NamedTuple):
 
     centre: float
     reach: float
+
+
+class Build(NamedTuple):
+    """What the schedule of its integer C is chosen by. A limit of 0 is none."""
+
+    optimize: Optimize = "size"
+    max_flash: int = 0
+    max_ram: int = 0
+
+
+def check_optimize(optimize: object) -> None:
+    require(
+        optimize in (None, *get_args(Optimize)), f"optimize is size or speed, not {optimize!r}."
+    )
 
 
 @dataclass(frozen=True)
@@ -111,6 +126,7 @@ class Program:
     byte_range: tuple[float, float] | None = None  # what the bytes 0 and 255 become, if it is bytes
     extents: tuple[Extent, ...] = ()  # of each channel of the `entry`, if they are offset or unlike
     runtime_bits: int = 0  # 4 or 8, if it was made for ONNX Runtime's integer kernels
+    build: Build = field(default=Build())
 
     @cached_property
     def shapes(self) -> list[Shape]:
@@ -198,6 +214,11 @@ class Program:
             if index in weights:
                 nodes[index] = Node(replace(layer, weights=weights[index]), nodes[index].inputs)
         return replace(self, nodes=tuple(nodes))
+
+    def optimized(self, optimize: Optimize | None) -> "Program":
+        """None keeps its own choice."""
+        check_optimize(optimize)
+        return replace(self, build=self.build._replace(optimize=optimize or self.build.optimize))
 
     def entering(self, batch: Array) -> Array:
         """Value 0, for a batch of the first input."""

@@ -102,8 +102,8 @@ def test_what_cannot_be_met_is_refused(data):
         bcdl.compress(net, x, max_flash=2000)
     with pytest.raises(bcdl.BcdlError, match="weights-only"):
         bcdl.compress(net, x, calibration=x, weights_only=True, max_macs=2000)
-    with pytest.raises(bcdl.BcdlError, match=r"Resize .* no integer form"):
-        bcdl.compress(nn.Sequential(nn.Upsample(10 + 1), net), x, calibration=x, max_flash=2000)
+    with pytest.raises(bcdl.BcdlError, match=r"Softmax .* no integer form"):
+        bcdl.compress(nn.Sequential(nn.Softmax(2), net), x, calibration=x, max_flash=2000)
 
 
 def test_they_are_keys_too(tmp_path, monkeypatch):
@@ -124,3 +124,38 @@ def test_a_budget_keeps_outputs_of_unlike_sizes():
     small = bcdl.compress(net, x, calibration=x, task="regression", max_flash=2000)
     exact = small.predict(x)
     assert (np.abs(small.to_integer().twin.predict(x) - exact) < 0.01 * exact.std(0)).all()
+
+
+@pytest.mark.parametrize("optimize", ["size", "speed"])
+def test_a_better_schedule_comes_before_removing_channels(optimize, tmp_path):
+    convs = nn.Conv2d(1, 8, 3), nn.ReLU(), nn.Conv2d(8, 4, 3, 2), nn.AdaptiveAvgPool2d(1)
+    net, x = nn.Sequential(*convs, nn.Flatten(), nn.Linear(4, 3)), torch.randn(40, 1, 32, 32)
+    small = bcdl.compress(net, x, calibration=x, bits=8, max_ram=5000, optimize=optimize)
+    assert small.program.layers[0].weights.values.shape[0] == 8  # whose map has 7,200 bytes
+    layout = check(small, x.numpy(), tmp_path, max_ram=5000).layout
+    assert (layout.is_patched, bool(layout.blocks.rows)) == (True, optimize == "speed")
+
+
+@pytest.mark.parametrize("keys", [{"max_flash": 100_000}, {"step": 0.001}])
+def test_for_speed_weights_fit_a_byte_unless_bits_says_more(keys):
+    net, x = nn.Sequential(nn.Linear(24, 16), nn.ReLU(), nn.Linear(16, 3)), torch.randn(80, 24)
+
+    def largest(**options):
+        small = bcdl.compress(net, x, calibration=x, optimize="speed", **options)
+        return max(np.abs(layer.weights.values).max() for layer in small.program.layers.values())
+
+    assert 100 < largest(**keys) <= 127 < largest(bits=12)
+
+
+def test_a_file_that_is_close_but_whose_integer_c_misses_it_is_an_error():
+    convs = nn.Conv2d(1, 4, 3, bias=False), nn.ReLU(), nn.Flatten()
+    net, x = nn.Sequential(*convs, nn.Linear(16, 3, bias=False)), torch.randn(200, 1, 4, 4)
+    with torch.no_grad():  # one channel leaves the others less than a step of the map's bytes
+        net[0].weight[0] *= 2000
+        net[3].weight[:, :4] /= 2000
+    options = {"calibration": x, "task": "regression", "bits": 16, "max_ram": 2000}
+    with pytest.raises(bcdl.WorseError, match=r"integer C is much worse.*allow_worse") as raised:
+        bcdl.compress(net, x, **options)
+    assert raised.value.model.check.verdict == "close"
+    with pytest.warns(UserWarning, match="integer C is much worse"):
+        assert bcdl.compress(net, x, allow_worse=True, **options).check.verdict == "close"

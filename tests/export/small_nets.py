@@ -1,8 +1,11 @@
 """Random nets of the ops that have an integer form."""
 
+from dataclasses import replace
+
 import numpy as np
 from programs import ACTIVATIONS, Builder
 
+from bcdl.export.integer import Firmware
 from bcdl.graph import ops
 from bcdl.graph.program import Signature
 from bcdl.graph.ranges import with_ranges
@@ -128,3 +131,63 @@ def _after(b, x):
             lambda: b.add(ops.Crop(tuple(range(n // 3, n, pick(1, 2)) for n in whole)), x),
         )(),
     )()
+
+
+def branching_net(seed):
+    """As from a model zoo: residual blocks, squeeze-and-excite, upsampling and a second output."""
+    signal = seed % 3 == 2
+    shapes = Signature((18, 14, 3), "channels_last", pixels=True), Signature((3, 1, 90))
+    b = Builder(shapes[signal], seed)
+
+    def pick(*choices):
+        return choices[b.rng.integers(len(choices))]
+
+    def pair(n, idle=1):
+        return (idle if signal else n, n)
+
+    def conv(x, outputs, side=3, stride=1, groups=1):
+        weights = {"largest": pick(3, 7, 100, 300), "density": pick(0.3, 1, 1), "row_steps": True}
+        padding = tuple((n, n) for n in pair(side // 2, 0))
+        geometry = {"stride": pair(stride), "padding": padding, "groups": groups}
+        return b.conv(x, outputs, pair(side), weights=weights, **geometry)
+
+    def residual(x, n):
+        y = conv(b.relu(conv(x, pick(n, 7))), kept := pick(n, n, n - 1))
+        y = y if kept == n else b.add(ops.Spread(b.mask(n, kept)), y)
+        return b.relu(b.add(ops.Add(), *pick((x, y), (y, x))))
+
+    def excited(x, n):
+        mean = b.add(ops.Pool("average", b.shape(x)[1:], b.shape(x)[1:]), x)
+        gate = conv(b.relu(conv(mean, 3, 1)), n, 1)
+        return b.add(ops.Multiply(), x, b.add(ops.Activation("sigmoid"), gate))
+
+    def resampled(x, n):
+        size = tuple(
+            min(side * factor, 40) for side, factor in zip(b.shape(x)[1:], pair(2), strict=True)
+        )
+        margins = tuple((0, side) for side in pair(1, 0))
+        resizes = (ops.Resize(mode, size) for mode in ("nearest", "linear"))
+        return b.add(pick(*resizes, ops.Pad(pick("constant", "replicate"), margins)), x)
+
+    blocks = [
+        residual,
+        lambda x, n: b.relu(b.add(ops.Subtract(), conv(x, 12, 1, 2), conv(x, 12, 3, 2))),
+        lambda x, n: b.relu(conv(b.relu(conv(x, n, pick(3, 5), groups=n)), pick(8, 20), 1)),
+        lambda x, n: b.add(ops.Pool("max", pair(2), pair(2), ceil_mode=True), conv(x, 16)),
+    ]
+    x = b.relu(conv(b.affine(0, 3) if signal else b.scale_pixels(), pick(6, 8, 16)))
+    for depth in range(pick(1, 2, 3)):
+        block = pick(*blocks, *[excited, resampled] * 2 * (depth > 0))
+        x = block(x, b.shape(x)[0])
+    if seed % 2:
+        b.add(ops.Output(b.shape(y := conv(x, 2, 1))), y)
+    x = b.flatten(b.add(ops.Pool("average", b.shape(x)[1:], b.shape(x)[1:]), x))
+    b.dense(b.relu(b.dense(x, pick(16, 40), density=1)), 5, density=1)
+    return measured(b.program())
+
+
+def built(program, optimize="size", share=None):
+    """With a limit on RAM of this share of what it would take."""
+    program = program.optimized(optimize)
+    most = share and int(share * Firmware(program).ram)
+    return replace(program, build=program.build._replace(max_ram=most or 0))

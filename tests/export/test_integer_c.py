@@ -1,5 +1,6 @@
 """Integer C against its numpy twin, and the twin against floats."""
 
+import re
 import subprocess
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from programs import Builder, residual, several_ports, small_lenet
 from runtimes import STRICT, build_and_run
-from small_nets import examples, measured, small_net, sound_net, usual_net
+from small_nets import branching_net, examples, measured, small_net, sound_net, usual_net
 
 import bcdl
 from bcdl.codec.file import encode
@@ -56,8 +57,8 @@ def hard_inputs(twin):
 
 
 @pytest.mark.slow
-@settings(max_examples=20)
-@given(st.sampled_from([small_net, small_net, usual_net]), st.integers(0, 10**6))
+@settings(max_examples=14)
+@given(st.sampled_from([small_net, small_net, usual_net, branching_net]), st.integers(0, 10**6))
 @example(sound_net, 0)
 @example(sound_net, 1)
 def test_c_gives_the_bits_of_its_twin(tmp_path_factory, net, seed):
@@ -138,13 +139,51 @@ def test_a_file_keeps_its_ranges():
 
 def test_what_has_no_integer_form_is_refused_by_name():
     b = Builder(Signature((2, 4, 4)))
-    b.add(ops.Multiply(), 0, b.relu(0))
-    with pytest.raises(bcdl.BcdlError, match=r"Multiply \(op 2 .* no integer form"):
+    b.add(ops.Divide(), 0, b.add(ops.Activation("sigmoid"), 0))
+    with pytest.raises(bcdl.BcdlError, match=r"Divide \(op 2 .* no integer form"):
         Firmware(measured(b.program()))
-    with pytest.raises(bcdl.BcdlError, match="one input and gives one output"):
+    with pytest.raises(bcdl.BcdlError, match="takes one input"):
         Firmware(several_ports())
     with pytest.raises(bcdl.BcdlError, match="no activation ranges"):
         Firmware(small_lenet())
+
+
+GATED = [(ops.Activation("sigmoid"), (3, 1, 1)), (ops.Activation("tanh"), (3, 5, 4))]
+RESAMPLINGS = [
+    ops.Resize("nearest", (10, 8)),
+    ops.Resize("linear", (7, 9)),
+    ops.Resize("linear_corners", (3, 11)),
+    ops.Pad("reflect", ((2, 0), (1, 3))),
+    ops.Pad("constant", ((0, 1), (2, 0)), 0.5),
+]
+
+
+@pytest.mark.parametrize("wide", [False, True])
+def test_gates_and_resamplings_each_as_an_output_of_its_own(wide, tmp_path):
+    b = Builder(Signature((5, 4, 3), "channels_last", pixels=True))
+    x = b.scale_pixels()  # whose zero lies between two bytes
+    for gate, (channels, *sides) in GATED:
+        y = b.conv(x, channels, (6 - sides[0], 5 - sides[1]))
+        b.add(ops.Output(b.shape(x)), b.add(ops.Multiply(), b.add(gate, y), x))
+    for op in RESAMPLINGS:
+        b.add(ops.Output(op.shape(b.shape(x))), b.add(op, x))
+    b.add(ops.Output((4,)), b.add(ops.Softmax(log=False), b.dense(b.flatten(x), 4)))
+    b.dense(b.flatten(x), 2)
+    program = measured(b.program())
+    firmware, raw = Firmware(program, wide=wide), examples(program)
+    *found, logits = firmware.twin.predict(raw)
+    chances = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
+    for ours, exact in zip([*found, chances], predict(program, raw), strict=True):
+        assert np.abs(ours - exact).max() < 0.02 * np.ptp(exact)
+
+    inputs = firmware.twin.quantize(raw)
+    written = in_c(firmware, inputs, tmp_path).reshape(len(raw), -1)
+    np.testing.assert_array_equal(written, firmware.twin.predict_int(inputs))
+    macros = dict(
+        re.findall(r"#define MODEL_OUTPUT_4_(\w+) (.*?)f?\n", (tmp_path / "model.h").read_text())
+    )
+    fourth = written[:, int(macros["START"]) :][:, : int(macros["SIZE"])] * float(macros["SCALE"])
+    np.testing.assert_allclose(fourth, found[3].reshape(len(raw), -1), 1e-6)
 
 
 def test_a_last_softmax_is_left_off():

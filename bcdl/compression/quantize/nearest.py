@@ -31,13 +31,14 @@ def round_to_nearest(job: Job, network: Network) -> Network:
     """The paper's method."""
     settings, budget = job.settings, job.budget
     quantizer = Quantizer(job.posteriors, network.shrunk(), job.train)
+    by_deviation = partial(quantizer.by_deviation, limit=job.limit)
     if settings.bits is not None:
         found = quantizer.by_width(job.limit)
     elif settings.step is not None:
-        job.step, found = settings.step, quantizer.by_deviation(settings.step)
+        job.step, found = settings.step, by_deviation(settings.step)
     else:
         finest = 0 if job.data or budget.limits.sizes else _FACTORS.index(_BLIND_FACTOR)
-        job.step, found = budget.spend(_FACTORS[finest:], quantizer.by_deviation, _SHARE)
+        job.step, found = budget.spend(_FACTORS[finest:], by_deviation, _SHARE)
     found.require_alive(f"step={job.step}", "Lower the step, or train on more data")
     return found
 
@@ -62,8 +63,8 @@ class Quantizer:
     def inputs(self) -> dict[Key, Reading]:
         return {} if self.data is None else read_inputs(self.network, self.data)
 
-    def by_deviation(self, factor: float) -> Network:
-        return rounded(self.scaled(self.deviation_steps(factor)), self.inputs)
+    def by_deviation(self, factor: float, limit: int = MAX_MAGNITUDE) -> Network:
+        return rounded(self.scaled(self.deviation_steps(factor), limit=limit), self.inputs)
 
     def deviation_steps(self, factor: float) -> dict[Key, float]:
         return {key: factor * deviation for key, deviation in self.deviations.items()}
@@ -78,14 +79,16 @@ class Quantizer:
         )
         return {key: row_steps(values, torch.zeros(1), limit).item() for key, values in layers}
 
-    def scaled(self, steps: Mapping[Key, float], network: Network | None = None) -> Network:
-        """The same function, with its values in units of these steps but not yet rounded. Another
-        `network` must have the shapes of its own."""
+    def scaled(
+        self, steps: Mapping[Key, float], network: Network | None = None, limit: int = MAX_MAGNITUDE
+    ) -> Network:
+        """The same function, with its values in units of these steps, or of wider ones that keep
+        them within ±limit, but not yet rounded. Another `network` must have its own's shapes."""
         network = network or self.network
         weights, heads = {}, network.heads
         for key, old in network.weights.items():
             peak = float(np.abs(old.values).max())
-            width = max(steps[key], _SNAPPING * peak / MAX_MAGNITUDE) or 1
+            width = max(steps[key], _SNAPPING * peak / limit) or 1
             step = old.step * width
             # One bias step serves all rows, and each of the model's outputs counts.
             usual = float(step.min() if key in heads else np.median(step))

@@ -11,6 +11,7 @@ from bcdl import __version__
 from bcdl.errors import printable, require
 from bcdl.export.c.guide import guide
 from bcdl.export.c.literals import array, real, text
+from bcdl.export.footprint import narrowest
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
 # The folder is on the include path, so a header of such a name would hide the C library's.
@@ -24,6 +25,7 @@ _TEMPLATES = Environment(
     keep_trailing_newline=True,
 )
 _TEMPLATES.filters.update(real=real, array=array, text=text, prod=prod, guide=guide)
+_TEMPLATES.filters["narrowest"] = narrowest
 _TEMPLATES.filters["cell"] = lambda kind: "uint8_t" if kind == "uint8" else "short_t"
 
 

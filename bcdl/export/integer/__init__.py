@@ -9,9 +9,9 @@ import numpy as np
 
 from bcdl.export.c.rendering import check_names, render
 from bcdl.export.footprint import Footprint, write_files
-from bcdl.export.integer import sizes
-from bcdl.export.integer.layout import Layout
+from bcdl.export.integer import instructions, sizes
 from bcdl.export.integer.lowering import lower
+from bcdl.export.integer.schedule import scheduled
 from bcdl.export.memory import Buffer
 from bcdl.graph.program import Program
 from bcdl.graph.weights import Array
@@ -52,16 +52,21 @@ def file_names(name: str) -> dict[str, str]:
 
 
 class Firmware:
-    """`twin` runs it in numpy. `flash` and `ram` are estimates for a Cortex-M0, in bytes.
-    `check` compares it with its file, if there were examples to do that on."""
+    """`twin` runs it in numpy. `flash` and `ram` are estimates in bytes, and `instructions` has
+    one for each core. `check` compares it with its file, if there were examples for that."""
 
     def __init__(self, program: Program, content: bytes = b"", wide: bool = False) -> None:
         """`program` must hold its ranges. `content` is its file, whose hash goes in the header."""
         self.twin = lower(program, wide)
         self.check = Check("unchecked", what="integer C", against="file")
-        self.layout = Layout(self.twin)
+        self.layout = scheduled(self.twin.steps, program.build)
         self._sha256 = content and sha256(content).hexdigest()
         self.flash, self.ram = sizes.flash(self.layout), sizes.ram(self.layout)
+
+    @property
+    def instructions(self) -> dict[str, int]:
+        """For one example, on a `cortex-m0` at -Os and a `cortex-m4` at -O2."""
+        return instructions.of_layout(self.layout)
 
     def write(
         self, folder: str | PathLike[str], prefix: str = "model", name: str = "model"
@@ -85,7 +90,31 @@ class Firmware:
             constants=sizes.arrays(self.layout),
         )
         files = write_files(Path(folder), sources)
-        return Footprint(files, self.flash, self.ram, sizes.NOTE, str(self.check))
+        figures = self.flash, self.ram, self._note(), str(self.check)
+        counts = {_spelled(core): count for core, count in self.instructions.items()}
+        return Footprint(files, *figures, tuple(counts.items()))
+
+    def _note(self) -> str:
+        optimize, kinds = self.layout.optimize, {call.kind for call in self.layout.calls}
+        cores = " or a ".join(map(_spelled, sizes.CORES[optimize]))
+        build, sides = self.twin.program.build, {"max_flash": self.flash, "max_ram": self.ram}
+        missed = [key for key, used in sides.items() if 0 < getattr(build, key) < used]
+        return (
+            f"These are estimates for optimize={optimize}. Flash and RAM are for a {cores}, with "
+            "code and stack, and without the caller's input and outputs."
+            + " To fit max_ram, the first layers run patch by patch." * self.layout.is_patched
+            + " No layer runs in blocks: the weights are too sparse, or max_ram has no room."
+            * (optimize == "speed" and "block" not in kinds)
+            + "".join(
+                f" It misses the file's {key}={getattr(build, key)}: to meet that, compress with "
+                f"optimize={optimize}."
+                for key in missed
+            )
+        )
+
+
+def _spelled(core: str) -> str:
+    return f"{core.title()} at {sizes.LEVELS[core]}"
 
 
 def _fixed_point(gains: Array, offsets: Array) -> dict[str, list[int]]:

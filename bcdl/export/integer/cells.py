@@ -61,6 +61,15 @@ class View:
         return round(float(np.clip(real / self.scale + self.zero, *self.buffer.limits)))
 
     @property
+    def centring(self) -> tuple[int, int]:
+        """With these, `cell * spacing - zero` is 0 for 0. Pixels have their zero at 127.5."""
+        spacing = 1 if np.isclose(self.zero, round(self.zero), 0, 0.1) else 2
+        return spacing, round(self.zero * spacing)
+
+    def largest(self, spacing: int, zero: int) -> int:
+        return max(abs(cell * spacing - zero) for cell in self.buffer.limits)
+
+    @property
     def is_whole(self) -> bool:
         """Whether it is its buffer, in order."""
         return np.array_equal(self.places.ravel(), np.arange(self.buffer.size))

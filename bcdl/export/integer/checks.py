@@ -8,7 +8,7 @@ from bcdl.data.usual import suspicion
 from bcdl.errors import WorseError, require
 from bcdl.export.integer import Firmware
 from bcdl.export.integer.cells import BYTE
-from bcdl.export.integer.lowering import require_one_port
+from bcdl.export.integer.lowering import require_one_input
 from bcdl.export.integer.plan import Plan
 from bcdl.graph.interpreter import predict
 from bcdl.graph.program import Program
@@ -25,7 +25,7 @@ def checked_firmware(
 ) -> Firmware:
     """`data` says what the examples are. Ranges that the file holds stay, and so do its 8-bit
     maps, as its budgets were met with those."""
-    require_one_port(program)
+    require_one_input(program)
     program.check_batches([examples.shape])
     require(len(examples), "Integer C cannot be measured on no examples. Give some.")
     odd, stored = suspicion(examples.astype(np.float32), program), bool(program.ranges)
@@ -54,6 +54,7 @@ def checked_firmware(
 
 
 def _check(twin: Plan, x: Array, what: str, data: str) -> Check:
-    expected = predict(twin.program, x)
-    check = compare(twin.program.task, [expected], [twin.predict(x)], what=what, data=data)
+    sides = predict(twin.program, x), twin.predict(x)
+    expected, found = (y if isinstance(y, tuple) else [y] for y in sides)
+    check = compare(twin.program.task, expected, found, what=what, data=data)
     return check if check.file_error else replace(check, worst=None)

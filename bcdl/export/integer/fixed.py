@@ -30,11 +30,18 @@ class Rescale:
 
     @classmethod
     def of(
-        cls, bounds: Array, factors: Array, terms: Array, grid: float, zero: float, top: int
+        cls,
+        bounds: Array,
+        factors: Array,
+        terms: Array,
+        grid: float,
+        zero: float,
+        top: int,
+        spare: float = 0,
     ) -> "Rescale":
         """Close to `sum * factors + terms + zero`, for results up to `top` and sums within
-        `bounds`. The terms may be multiples of `grid`."""
-        reach = float((bounds * factors + np.abs(terms)).max()) + abs(zero) + 1
+        `bounds`. The terms may be multiples of `grid`. It leaves room to add `spare`."""
+        reach = float((bounds * factors + np.abs(terms)).max()) + abs(zero) + spare + 1
         on_grid = grid > _BIAS_UNIT and np.allclose(terms / grid, np.rint(terms / grid), 0, 0.01)
         least = max(_BIAS_UNIT, np.abs(terms).max() / 2**_BIAS_BITS)
         unit = max(grid, least) if on_grid else least
@@ -53,7 +60,8 @@ class Rescale:
             whole_unit = int(np.clip(round(finest * 2**post), 1, LIMIT))
             biases = np.rint(matched * 2**post / whole_unit).astype(np.int64)
             rescale = cls(pre, gains, biases, whole_unit, round((zero + 0.5) * 2**post), post)
-            if gains.max() < 1 << _GAIN_BITS and rescale.largest(bounds) <= LIMIT:
+            room = LIMIT - spare * 2**post - (top + 1) * bool(spare)  # as that gain is rounded
+            if gains.max() < 1 << _GAIN_BITS and rescale.largest(bounds) <= room:
                 return rescale
         raise TooFine
 
@@ -66,9 +74,9 @@ class Rescale:
         products = ((bounds >> self.pre) + 1) * self.gains
         return int((products + np.abs(self.biases) * self.unit).max()) + abs(self.offset)
 
-    def apply(self, sums: Array) -> Array:
+    def apply(self, sums: Array, added: Array | int = 0) -> Array:
         gains, biases = self.gains[:, None, None], self.biases[:, None, None]
-        return ((sums >> self.pre) * gains + biases * self.unit + self.offset) >> self.post
+        return ((sums >> self.pre) * gains + biases * self.unit + self.offset + added) >> self.post
 
 
 def _whole(gains: Array) -> Array:

@@ -3,14 +3,17 @@
 A dense layer is one on a map of 1 x 1. Averages, scales and copies are ones with simple weights.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from math import inf, prod
+from typing import NamedTuple
 
 import numpy as np
 
 from bcdl.export.integer.cells import NOWHERE, Grid, View
 from bcdl.export.integer.fixed import LIMIT, Rescale
 from bcdl.export.integer.steps import Step
+from bcdl.export.memory import Buffer
 from bcdl.graph import ops
 from bcdl.graph.ops import Pair, Shape
 from bcdl.graph.weights import Array, Weights
@@ -18,6 +21,14 @@ from bcdl.graph.weights import Array, Weights
 NO_POOL = ops.Pool("max", (1, 1), (1, 1))
 _FEWEST_SUMS = 32  # in a tile; with fewer, decoding a weight takes longer than using it
 OUTPUT_TOP = 1 << 20  # the largest that an output could be, in its own units
+
+
+class Addend(NamedTuple):
+    """A layer's second source, whose cells it adds times `gain` before its last shift."""
+
+    gain: int
+    start: int
+    pitch: int  # from one channel to the next
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,12 +43,38 @@ class Layer(Step):
     rescale: Rescale
     low: int
     high: int
+    addend: Addend | None = None
+    pitch: int = 0  # of the target's channels, if it makes only a patch of each
+    least_sums: int = field(default=_FEWEST_SUMS, kw_only=True)
+
+    @property
+    def starts(self) -> tuple[int, ...]:
+        return (self.grid.start, self.addend.start) if self.addend else (self.grid.start,)
+
+    @property
+    def overwrites(self) -> tuple[Buffer, ...]:
+        return () if self.pitch else tuple(x for x in self.sources[1:] if x != self.sources[0])
+
+    @property
+    def plane_pitch(self) -> int:
+        return self.pitch or prod(self.shape[1:])
+
+    def places(self, count: int) -> Array:
+        return self._planes(self.at, self.plane_pitch).ravel()
+
+    def _planes(self, start: int, pitch: int) -> Array:
+        return Grid(start, self.shape, (pitch, self.shape[2], 1)).places
+
+    @property
+    def coded(self) -> Array:
+        """The weights that the stream holds, a row for each output channel."""
+        return self.conv.weights.values.reshape(self.shape[0], -1)
 
     @property
     def unpooled(self) -> Shape:
         return self.conv.shape(self.grid.shape)
 
-    @property
+    @cached_property
     def shape(self) -> Shape:
         return self.pool.shape(self.unpooled)
 
@@ -46,12 +83,14 @@ class Layer(Step):
         axes = zip(tile, self.pool.stride, self.pool.kernel, strict=True)
         return tuple((outputs - 1) * stride + kernel for outputs, stride, kernel in axes)
 
-    @property
+    @cached_property
     def tiles(self) -> list[Pair]:
         """From the smallest: parts of a row, then bands of rows. Each evens out the last tile."""
         _, height, width = self.shape
         parts = sorted({(1, -(-width // n)) for n in range(1, width + 1)})
-        return parts + sorted({(-(-height // n), width) for n in range(1, height)})
+        tiles = parts + sorted({(-(-height // n), width) for n in range(1, height)})
+        # A last tile moves back to fit, and would add to its own results.
+        return [(h, w) for h, w in tiles if not (self.addend and (height % h or width % w))]
 
     def tile(self, room: int) -> Pair:
         """The largest whose sums fit these bytes."""
@@ -60,13 +99,15 @@ class Layer(Step):
 
     @property
     def work(self) -> int:
-        return 4 * prod(self.sums(self.tile(4 * _FEWEST_SUMS)))
+        return 4 * prod(self.sums(self.tile(4 * self.least_sums)))
 
-    def apply(self, x: Array) -> Array:
+    def apply(self, x: Array, *others: Array) -> Array:
         # In float64 these sums are exact, and far faster.
         sums = self.conv.apply(x[:, self.grid.places] * float(self.spacing) - self.zero)
         sums = sums if self.pool == NO_POOL else self.pool.apply(sums)
-        return np.clip(self.rescale.apply(sums.astype(np.int64)), self.low, self.high)
+        added = self.addend and others[0][:, self._planes(*self.addend[1:])] * self.addend.gain
+        cells = self.rescale.apply(sums.astype(np.int64), 0 if added is None else added)
+        return np.clip(cells, self.low, self.high)
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,6 +130,14 @@ class Draft:
         weights = Weights(values, old.step * np.abs(scale), old.bias * scale + op.shift)
         return replace(self, conv=replace(self.conv, weights=weights))
 
+    def spread(self, op: ops.Spread) -> "Draft":
+        """With a row of zeros for each channel that is put in."""
+        old, rows = self.conv.weights, op.mask.cumsum() - 1
+        step = old.step[rows] if len(old.step) > 1 else old.step
+        values, bias = old.values[rows] * op.mask[:, None, None, None], old.bias[rows] * op.mask
+        weights = replace(old, values=values, step=step, bias=bias)
+        return replace(self, conv=replace(self.conv, weights=weights))
+
     def bounds(self) -> Array:
         """For each row, the largest that it could be, whatever the input."""
         weights, x = self.conv.weights, self.x
@@ -96,14 +145,13 @@ class Draft:
         sums = np.abs(weights.values).sum((1, 2, 3)) * weights.step.astype(np.float64) * largest
         return sums + np.abs(weights.bias)
 
-    def step(self, y: View, at: int = 0) -> Layer:
+    def step(self, y: View, at: int = 0, addend: View | None = None) -> Layer:
         x, (grid, conv) = self.x, _on_grid(self.conv, self.x)
         old = conv.weights
-        # Padding stands for 0, so next to it the zero must come off each cell. Pixels have theirs
-        # at 127.5. Elsewhere the bias takes it, and here what is left of it.
-        spacing = 2 if conv.padded and not np.isclose(x.zero, round(x.zero), 0, 0.1) else 1
-        zero = round(x.zero * spacing) if conv.padded else 0
-        largest = max(abs(cell * spacing - zero) for cell in x.buffer.limits)
+        # Padding stands for 0, so next to it the zero must come off each cell. Elsewhere the bias
+        # takes it, and here what is left of it.
+        spacing, zero = x.centring if conv.padded else (1, 0)
+        largest = x.largest(spacing, zero)
         values, coarser = _summable(old.values, LIMIT // largest)
         bounds = np.abs(values).sum((1, 2, 3)) * largest
         factors = old.step.astype(np.float64) * coarser * x.scale / spacing / y.scale
@@ -111,12 +159,19 @@ class Draft:
         terms -= values.sum((1, 2, 3)) * factors * (x.zero * spacing - zero)
         factors = np.where(bounds > 0, factors, (factors * (bounds > 0)).max())
         top = min(y.buffer.limits[1], OUTPUT_TOP)
-        rescale = Rescale.of(bounds, factors, terms, old.bias_step / y.scale, y.zero, top)
+        share = addend.scale / y.scale if addend else 0
+        level = y.zero - share * (addend.zero if addend else 0)
+        spare = abs(share) * (top + 1)
+        rescale = Rescale.of(bounds, factors, terms, old.bias_step / y.scale, level, top, spare)
         conv = replace(conv, weights=Weights(values, np.ones(1), np.zeros(len(values))))
         clamp = y.cell(self.low), y.cell(self.high)
-        return Layer(
+        layer = Layer(
             (x.buffer,), y.buffer, at, grid, spacing, zero, conv, self.pool, rescale, *clamp
         )
+        if not addend:
+            return layer
+        added = Addend(round(share * 2**rescale.post), 0, layer.plane_pitch)
+        return replace(layer, sources=(x.buffer, addend.buffer), addend=added)
 
 
 def mean(channels: int, kernel: Pair = (1, 1)) -> ops.Conv:

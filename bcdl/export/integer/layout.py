@@ -1,17 +1,21 @@
-"""A plan as it lies in a firmware: the stream, the table of layers, the scratch and the calls."""
+"""Steps as they lie in a firmware: the stream, the tables of layers, the scratch and the calls."""
 
+from collections.abc import Mapping, Sequence
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from bcdl.export import memory
 from bcdl.export.footprint import narrowest
+from bcdl.export.integer.blocks import Block
+from bcdl.export.integer.cells import WORD
 from bcdl.export.integer.layer import Layer
 from bcdl.export.integer.loops import loop_of, pool_of, row_of
-from bcdl.export.integer.plan import Plan
 from bcdl.export.integer.steps import Step
-from bcdl.export.integer.stream import encode
-from bcdl.export.memory import Buffer, arrange
+from bcdl.export.integer.stream import Streams
+from bcdl.export.memory import Buffer
+from bcdl.graph.program import Optimize
 from bcdl.graph.weights import Array
 
 _SHORT_INDEX = 1 << 13  # cells up to which an int of 16 bits holds every place, with room for sums
@@ -20,30 +24,57 @@ _SHORT_INDEX = 1 << 13  # cells up to which an int of 16 bits holds every place,
 class Call(NamedTuple):
     step: Step
     kind: str
-    number: int  # among the steps of its kind
+    number: int  # its row in a table, or else among the steps of its kind
     arguments: list[str]
+    room: int  # bytes to work in
 
 
 class Table:
     """A row for each layer. Only the fields that differ between layers have `types`, and are
-    stored. The others are written into the code as constants."""
+    stored. The others are written into the code as constants.
 
-    def __init__(self, rows: list[dict[str, int]]) -> None:
+    Each row points to functions, of which `shared` lists those that differ. Patches with equal
+    rows share one, so `numbers` has the row of each that was given."""
+
+    def __init__(self, rows: list[dict[str, int]], pointers: Sequence[Mapping[str, Any]]) -> None:
+        entries = list(zip(rows, pointers, strict=True))
+        kept = [entry for index, entry in enumerate(entries) if entries.index(entry) == index]
+        self.numbers = [kept.index(entry) for entry in entries]
+        rows, pointers = [row for row, _ in kept], [each for _, each in kept]
         self.rows = rows
-        read = {
-            "width": self.splits("width") or self.overhangs("height"),
-            "tile_width": self.splits("width"),
-            **dict.fromkeys(["height", "tile_height"], self.splits("height")),
-            **dict.fromkeys(["add", "pool"], False),
+        self.shared = {
+            name: [*dict.fromkeys(row[name] for row in pointers if row[name] is not None)]
+            for name in (pointers[0] if rows else ())
         }
-        columns = {name: np.array([row[name] for row in rows]) for name in rows[0]}
-        stored = [name for name in columns if np.ptp(columns[name]) and read.get(name, True)]
+        self.pointers = [
+            [
+                "0" if row[name] is None else f"{name}_{shared.index(row[name])}"
+                for name, shared in self.shared.items()
+                if shared
+            ]
+            for row in pointers
+        ]
+        columns = {
+            name: np.array([row[name] for row in rows]) for name in (rows[0] if rows else ())
+        }
+        stored = [name for name in columns if np.ptp(columns[name]) and self._reads(name)]
         types = {name: _field_type(columns[name]) for name in stored}
         # Narrow ones first, as a Cortex-M0 reaches only the first 32 bytes in one instruction.
         self.types = dict(sorted(types.items(), key=lambda item: item[1].itemsize))
 
+    def _reads(self, name: str) -> bool:
+        return True
+
     def uses(self, name: str) -> bool:
         return any(row[name] for row in self.rows)
+
+
+class SparseTable(Table):
+    def _reads(self, name: str) -> bool:
+        if name == "width" and self.overhangs("height"):
+            return True
+        side = name.removeprefix("tile_")
+        return side not in ("height", "width") or self.splits(side)
 
     def splits(self, side: str) -> bool:
         return any(row[side] != row[f"tile_{side}"] for row in self.rows)
@@ -59,41 +90,77 @@ def _field_type(column: Array) -> np.dtype[np.integer]:
     return kind if kind.itemsize == 1 else narrowest(np.append(column, -1)).dtype
 
 
-class Layout:
-    def __init__(self, plan: Plan) -> None:
-        uses = [(*step.sources, step.target) for step in plan.steps]
-        self.memory = memory = arrange(uses, [step.work for step in plan.steps])
-        self.calls: list[Call] = []
-        tiled = []
-        for step, free in zip(plan.steps, memory.free, strict=True):
-            first = step.grid.start if isinstance(step, Layer) else 0
-            arguments = [self._pointer(x, first, "const ") for x in step.sources]
-            arguments.append(self._pointer(step.target, step.at))
-            arguments += [f"(void *)(memory + {free.start})"] * bool(step.work)
-            kind = type(step).__name__.lower()
-            number = sum(call.kind == kind for call in self.calls)
-            self.calls.append(Call(step, kind, number, arguments))
-            if isinstance(step, Layer):
-                tiled.append((step, step.tile(free.size)))
+def needs(steps: Sequence[Step]) -> list[int]:
+    """The bytes of scratch that are in use during each."""
+    return memory.needs(*_demands(steps))
 
-        self.stream, coded = encode([layer for layer, _ in tiled])
-        loops = [loop_of(layer, tile) for layer, tile in tiled]
-        pools = [pool_of(layer) for layer, _ in tiled]
-        self.loops = list(dict.fromkeys(loops))
-        self.pools = list(dict.fromkeys(filter(None, pools)))
-        self.needs_places = any(loop.axes for loop in loops)
-        rows = [
-            row_of(layer, tile, code)
-            | {"add": self.loops.index(loop), "pool": self.pools.index(pool) if pool else -1}
-            for (layer, tile), code, loop, pool in zip(tiled, coded, loops, pools, strict=True)
-        ]
-        # The last layer clamps nothing, so it need not make these fields differ.
-        rows[-1] |= {name: rows[0][name] * (len(rows) > 1) for name in ("low", "high")}
-        self.table = Table(rows)
-        sizes = [buffer.nbytes for buffers in uses for buffer in buffers]
-        sizes += [layer.grid.shape[0] * prod(layer.conv.span) for layer, _ in tiled]
+
+def _demands(steps: Sequence[Step]) -> tuple[memory.Uses, list[int], dict[Buffer, Buffer]]:
+    """With the buffer whose place each takes, if its step reads that for the last time."""
+    uses = [(*step.sources, step.target) for step in steps]
+    last = {buffer: step for step, buffers in zip(steps, uses, strict=True) for buffer in buffers}
+    heirs: dict[Buffer, Buffer] = {}
+    for step in steps:
+        for x in step.overwrites:
+            alike = (x.size, x.kind) == (step.target.size, step.target.kind)
+            if alike and last[x] is step and not (x.name or step.target.name):
+                heirs[step.target] = heirs.get(x, x)
+    return uses, [step.work for step in steps], heirs
+
+
+def _kind(step: Step) -> str:
+    return "block" if isinstance(step, Block) else type(step).__name__.lower()
+
+
+class Layout:
+    def __init__(self, steps: Sequence[Step], streams: Streams, optimize: Optimize) -> None:
+        self.optimize, self.memory = optimize, memory.arrange(*_demands(steps))
+        free = dict(zip(steps, self.memory.free, strict=True))
+        layers = {step: span.size for step, span in free.items() if isinstance(step, Layer)}
+        for layer in layers:  # patches that are alike then get equal rows
+            alike = (x for x in layers if x.rescale is layer.rescale and x.shape == layer.shape)
+            layers[layer] = min(map(layers.__getitem__, alike))
+        self.stream, coded = streams.joined(layers)
+        self.is_patched = any(layer.pitch for layer in layers)
+        blocks = [layer for layer in layers if isinstance(layer, Block)]
+        tiles = {x: x.tile(room) for x, room in layers.items() if not isinstance(x, Block)}
+        rows = [coded[layer] | row_of(layer, tile) for layer, tile in tiles.items()]
+        # The outputs come last. They clamp nothing, so they need not make these fields differ.
+        inner = sum(layer.target.kind != WORD for layer in tiles)
+        for row in rows[inner:]:
+            row |= {name: rows[0][name] * (inner > 0) for name in ("low", "high")}
+        loops = [{"add": loop_of(x, tile), "pool": pool_of(x)} for x, tile in tiles.items()]
+        self.table = SparseTable(rows, loops)
+        self.inner = len({*self.table.numbers[:inner]})
+        self.loops, self.pools = (self.table.shared.get(name, []) for name in ("add", "pool"))
+        self.needs_places = any(loop.axes for loop in self.loops)
+
+        plain = {block.rescale: block.stored.ravel() for block in blocks if block.plain}
+        self.blocks = Table(
+            [coded[block] | block.row(layers[block]) for block in blocks],
+            [x.functions | {"weights": x.rescale if x.plain else None} for x in blocks],
+        )
+        self.plain, self.decodes = list(plain.values()), not all(x.plain for x in blocks)
+        self.weight_bytes = self.stream.nbytes + sum(weights.nbytes for weights in self.plain)
+        sizes = [buffer.nbytes for step in steps for buffer in (*step.sources, step.target)]
+        sizes += [layer.grid.shape[0] * prod(layer.conv.span) for layer in layers]
+        sizes += [layers[block] for block in blocks] + [weights.nbytes for weights in self.plain]
         self.index_type = "int" if max(sizes) < _SHORT_INDEX else "int32_t"
         self.position_type = "unsigned" if len(self.stream) < 1 << 11 else "uint32_t"
+
+        numbers: dict[Step, int] = dict(zip(tiles, self.table.numbers, strict=True))
+        numbers |= zip(blocks, self.blocks.numbers, strict=True)
+        adding = {_kind(layer) for layer in layers if layer.addend}
+        self.calls: list[Call] = []
+        for step, (start, room) in free.items():
+            kind, sources = _kind(step), zip(step.sources, step.starts, strict=True)
+            arguments = [self._pointer(x, cell, "const ") for x, cell in sources]
+            arguments += ["0"] * (kind in adding and len(arguments) == 1)
+            arguments.append(self._pointer(step.target, step.at))
+            arguments += [f"(void *)(memory + {start})"] * bool(step.work)
+            number = numbers.get(step, sum(call.kind == kind for call in self.calls))
+            room = layers[step] if isinstance(step, Layer) else room
+            self.calls.append(Call(step, kind, number, arguments, room))
 
     def _pointer(self, buffer: Buffer, cell: int, qualifier: str = "") -> str:
         if buffer.name:

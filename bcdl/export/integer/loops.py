@@ -31,7 +31,7 @@ class Loop(NamedTuple):
     taps: Shape  # channels, and the kernel's height and width
     pitches: Shape  # in cells: of those three
     strides: Shape  # in cells: from one row, and one column, of sums to the next
-    axes: tuple[Axis, ...]  # only where the layer reaches past its input
+    axes: tuple[Axis, ...]  # only where the layer, or another patch of it, reaches past its input
     spacing: int
     zero: int
 
@@ -63,11 +63,11 @@ class PoolLoop(NamedTuple):
 
 
 def pool_of(layer: Layer) -> PoolLoop | None:
-    within = layer.unpooled[1:] if _is_ragged(layer) else ()
+    within = layer.unpooled[1:] if is_ragged(layer) else ()
     return None if layer.pool == NO_POOL else PoolLoop(layer.pool, within)
 
 
-def _is_ragged(layer: Layer) -> bool:
+def is_ragged(layer: Layer) -> bool:
     """Whether a pool's window reaches past the sums that exist."""
     needed = layer.sums(layer.shape[1:])
     return any(layer.pool.padding) or any(map(int.__gt__, needed, layer.unpooled[1:]))
@@ -94,16 +94,16 @@ def loop_of(layer: Layer, tile: Pair) -> Loop:
         (1, 1, 1) if single else taps,
         (grid.pitches[0], *(axis.pitch * axis.dilation for axis in axes)),
         tuple(axis.pitch * axis.stride for axis in axes),
-        axes if conv.padded or _is_ragged(layer) else (),
+        axes if conv.padded or is_ragged(layer) or layer.zero or layer.spacing > 1 else (),
         layer.spacing,
         layer.zero,
     )
 
 
-def row_of(layer: Layer, tile: Pair, coded: dict[str, int]) -> dict[str, int]:
+def row_of(layer: Layer, tile: Pair) -> dict[str, int]:
     """A field that is the same in all layers becomes a constant, and its code goes if unused."""
     channels, height, width = layer.shape
-    pool, rescale, loop = layer.pool, layer.rescale, loop_of(layer, tile)
+    pool, loop, plane = layer.pool, loop_of(layer, tile), height * width
     cell = layer.sources[0].kind.itemsize
     down, across = (
         0 if loop.axes or tile[i] == layer.shape[1 + i] else cell * loop.strides[i] * pool.stride[i]
@@ -111,10 +111,6 @@ def row_of(layer: Layer, tile: Pair, coded: dict[str, int]) -> dict[str, int]:
     )
     grouped = layer.conv.groups > 1
     fields = {
-        **coded,
-        "gap_shift": 31 - coded["gap_bits"],
-        "value_shift": 31 - coded["value_bits"],
-        "fixed_bits": coded["gap_bits"] + coded["value_bits"] + 3,
         "channels": channels,
         "group_rows": grouped and channels // layer.conv.groups,
         "group_taps": grouped and layer.conv.weights.values[0].size,
@@ -127,12 +123,8 @@ def row_of(layer: Layer, tile: Pair, coded: dict[str, int]) -> dict[str, int]:
         "sums": prod(loop.sums),
         "pitch": loop.sums[1] * (pool != NO_POOL),
         "outputs": prod(tile),
-        "pre": rescale.pre,
-        "gain": rescale.gains.min(),
-        "gain_unit": rescale.gain_unit if coded["gain_bits"] else 0,
-        "unit": rescale.unit,
-        "offset": rescale.offset + rescale.biases.min() * rescale.unit,
-        "post": rescale.post,
+        "skip": (layer.plane_pitch - plane) * layer.target.kind.itemsize,
+        "addend_skip": layer.addend.pitch - plane if layer.addend else 0,
         "low": layer.low,
         "high": layer.high,
     }

@@ -9,26 +9,27 @@ from bcdl.errors import BcdlError, require
 from bcdl.export.integer.cells import BYTE, NOWHERE, SHORT, WORD, TooFine, Unsupported, View
 from bcdl.export.integer.inputs import Features, input_of
 from bcdl.export.integer.layer import NO_POOL, OUTPUT_TOP, Draft, mean
-from bcdl.export.integer.plan import Plan
+from bcdl.export.integer.outputs import End, readers, without_chances
+from bcdl.export.integer.pairs import PairDraft
+from bcdl.export.integer.plan import Plan, Result
 from bcdl.export.integer.spectrum import Spectrum
-from bcdl.export.integer.steps import Lookup, Norm, Step, SumDraft
+from bcdl.export.integer.steps import Lookup, Norm, Resample, Step
 from bcdl.export.memory import Buffer
 from bcdl.graph import ops
 from bcdl.graph.program import Program, Range
 from bcdl.graph.weights import Array, along_channels
 
 _MOVES = ops.Take | ops.Spread | ops.Reshape | ops.Permute | ops.Crop
-_CHANCES = (ops.Softmax(log=False), ops.Softmax(log=True), ops.Activation("sigmoid"))
 # Outputs that differ more in size lose too many bits on one scale: the parts of a concatenation,
 # the rows of a layer, and those of a model with no task, which may be logits.
 _UNLIKE_PARTS, _UNLIKE_ROWS, _UNLIKE_LOGITS = 8, 32, 256
 
-Value = View | Features | Draft | SumDraft
+Value = View | Features | Draft | PairDraft
 
 
 def lower(program: Program, wide: bool = False) -> Plan:
     """Refuses, by name, an op that has no integer form. `wide` gives even maps 16 bits."""
-    require_one_port(program)
+    require_one_input(program)
     require(
         program.ranges,
         "This file holds no activation ranges, which integer C needs. Give it examples to measure "
@@ -37,11 +38,10 @@ def lower(program: Program, wide: bool = False) -> Plan:
     return _Lowering(program, wide).plan()
 
 
-def require_one_port(program: Program) -> None:
+def require_one_input(program: Program) -> None:
     require(
-        len(program.input_shapes) == len(program.output_shapes) == 1,
-        "Integer C takes one input and gives one output, and this model has more. "
-        "Use the float C export.",
+        len(program.input_shapes) == 1,
+        "Integer C takes one input, and this model has more. Use the float C export.",
     )
 
 
@@ -52,55 +52,59 @@ class _Lowering:
         # Maps fill the RAM, so they get bytes. The few values of a table's net get 16 bits.
         has_maps = any(len(shape) == 3 for shape in program.shapes[1:])
         self.kind = BYTE if (has_maps or program.signature.pixels) and not wide else SHORT
-        program, self.left_off = _without_chances(program)
-        self.program = program
+        self.ranges = list(program.ranges)  # of the cells, once `units` are taken out
+        self.program, self.ends = program, ends = without_chances(program)
+        self.readers = readers(program, ends)
         # Callers compare logits unscaled, so those keep one scale.
-        self.logits = not program.task.has_quantities if program.task else self.left_off
-        last = len(program.nodes)
-        self.tail = set() if self.logits else {last}  # values that are only moved from here on
-        for value in range(last, 0, -1):
+        self.logits = {end.value for end in ends if end.left_off}
+        if program.task and program.task.kind != "regression":
+            self.logits.add(ends[0].value)
+        # These are only moved from here on.
+        self.tail = {x for x, _ in ends if self.readers[x] == 1} - self.logits
+        for value in range(len(program.nodes), 0, -1):
             op, inputs = program.nodes[value - 1]
             if value in self.tail and isinstance(op, _MOVES | ops.Concat):
-                self.tail |= {x for x in inputs if program.readers[x] == 1}
+                self.tail |= {x for x in inputs if self.readers[x] == 1}
         self.units: dict[int, Array] = {}  # what the cells of such a value were divided by
-        self.ranges = list(program.ranges)  # after that
 
     def plan(self) -> Plan:
-        program, last = self.program, len(self.program.nodes)
+        program = self.program
         first, self.values[first], source, gains, offsets = input_of(program)
-        for value in range(first + 1, last + 1):
-            op, inputs = program.nodes[value - 1]
-            try:
-                self.values[value] = self._lowered(op, inputs, value)
-                if value == last:
-                    self.values[value] = self._open(value)
-                elif program.readers[value] > 1 and not isinstance(self.values[value], Features):
+        value, ends = first, []
+        try:
+            for value in sorted(x for x in +self.readers if x > first):
+                self.values[value] = self._lowered(*program.nodes[value - 1], value)
+                if self.readers[value] > 1 and not isinstance(self.values[value], Features):
                     self._view(value)
-            except Unsupported as reason:
-                raise BcdlError(
-                    f"{type(op).__name__} (op {value} of this model) has no integer form"
-                    f"{f' {reason}'.rstrip()}. Use the float C export, or change the net."
-                ) from None
-        output, scales = self._output(last)
-        sides = source, gains, offsets, output, scales
-        return Plan(program, self.steps, self.kind, *sides, self.left_off)
+            for value, _ in self.ends:
+                ends.append(self._open(value))
+        except Unsupported as reason:
+            raise BcdlError(
+                f"{type(program.nodes[value - 1].op).__name__} (op {value} of this model) has no "
+                f"integer form{f' {reason}'.rstrip()}. Use the float C export, or change the net."
+            ) from None
+        output = Buffer(sum(map(prod, program.output_shapes)), WORD, "outputs")
+        results: list[Result] = []
+        for draft, end in zip(ends, self.ends, strict=True):
+            results.append(self._result(draft, end, output, sum(y.size for y in results)))
+        return Plan(program, self.steps, self.kind, source, gains, offsets, output, results)
 
-    def _output(self, value: int) -> tuple[Buffer, Array]:
+    def _result(self, draft: Draft, end: End, output: Buffer, at: int) -> Result:
         """With one scale, or one for each output where a price, say, would drown a rate."""
-        draft, size = self._open(value), prod(self.program.output_shape)
-        if self._are_unlike(draft):
-            draft = self._evened(draft, value, draft.bounds().max())
+        if end.value not in self.logits and self._are_unlike(draft):
+            draft = self._evened(draft, end.value, draft.bounds().max())
         scale = np.float32(draft.bounds().max() / OUTPUT_TOP or 1)
-        output = View(Buffer(size, WORD, "outputs"), np.arange(size), float(scale))
-        self.steps.append(draft.step(output))
-        return output.buffer, (scale * np.ravel(self.units.get(value, 1))).astype(np.float32)
+        size = prod(self.program.shapes[end.value])
+        self.steps.append(draft.step(View(output, np.arange(size), float(scale)), at))
+        scales = (scale * np.ravel(self.units.get(end.value, 1))).astype(np.float32)
+        return Result(at, size, scales, end.left_off)
 
     def _are_unlike(self, draft: Draft) -> bool:
         """Whether its rows need a scale each, and can have one: it clips at 0 only."""
         bounds, varies = draft.bounds(), draft.conv.weights.values.any((1, 2, 3))
         most = _UNLIKE_ROWS if self.program.task else _UNLIKE_LOGITS
         unlike = bounds.max() > most * bounds[varies & (bounds > 0)].min(initial=inf)
-        return unlike and not self.logits and {draft.low, draft.high} <= {-inf, 0, inf}
+        return unlike and {draft.low, draft.high} <= {-inf, 0, inf}
 
     def _evened(self, draft: Draft, value: int, size: float) -> Draft:
         """Enlarges the rows that cannot come near `size`. The outputs' scales undo that."""
@@ -151,24 +155,28 @@ class _Lowering:
             case ops.Pool():
                 return self._read(source, _average(op, self.program.shapes[source]))
             case ops.Activation(kind="relu" | "clip"):
-                draft = held if isinstance(held, SumDraft) else self._draft(source)
+                draft = held if isinstance(held, PairDraft) else self._draft(source)
                 bounds = op.apply(np.array([draft.low, draft.high]))
                 return replace(draft, low=float(bounds[0]), high=float(bounds[1]))
             case ops.Affine():
                 return self._scaled(op, source)
-            case ops.Add() | ops.Subtract():
-                a, b = map(self._whole, inputs)
-                return SumDraft(1 if isinstance(op, ops.Add) else -1, a, b)
+            case ops.Add() | ops.Subtract() | ops.Multiply():
+                return self._paired(op, inputs)
+            case ops.Spread() if self._is_open(source) and self._is_added(value):
+                if (draft := self._draft(source)).conv.groups == 1:
+                    return draft.spread(op)
+                return self._moved(op, source, value)
+            case ops.Resize() | ops.Pad():
+                resample, y = Resample.of(op, self._whole(source))
+                self.steps.append(resample)
+                y.buffer.value = value
+                return y
             case ops.LogMel():
                 step, levels = Spectrum.of(op, self._view(source))
                 self.steps.append(step)
                 return levels
             case _ if isinstance(op, _MOVES):
-                x = self._view(source)
-                if source in self.units:
-                    self.units[value] = op.apply(self.units[source][None])[0]
-                    self.ranges[value] = self.ranges[source]
-                return replace(x, places=op.apply(x.places[None] - NOWHERE)[0] + NOWHERE)
+                return self._moved(op, source, value)
         y = self._new(value)
         match op:
             case ops.Activation():
@@ -181,6 +189,31 @@ class _Lowering:
             case _:
                 raise Unsupported
         return y
+
+    def _moved(self, op: ops.Op, source: int, value: int) -> View:
+        x = self._view(source)
+        if source in self.units:
+            self.units[value] = op.apply(self.units[source][None])[0]
+            self.ranges[value] = self.ranges[source]
+        return replace(x, places=op.apply(x.places[None] - NOWHERE)[0] + NOWHERE)
+
+    def _is_open(self, value: int) -> bool:
+        """Whether it is a layer's sums, to which something can still be added."""
+        held = self.values[value]
+        return isinstance(held, Draft) and held.pool == NO_POOL and not held.is_clamped
+
+    def _is_added(self, value: int) -> bool:
+        readers = [op for op, inputs in self.program.nodes if value in inputs]
+        return self.readers[value] == 1 and any(isinstance(op, ops.Add) for op in readers)
+
+    def _paired(self, op: ops.Op, inputs: tuple[int, ...]) -> PairDraft:
+        alike = len({self.program.shapes[x] for x in inputs}) == 1
+        fuses = alike and not isinstance(op, ops.Multiply)
+        last = max(filter(self._is_open, inputs), default=None) if fuses else None
+        if any(x != last and self._whole(x).buffer.kind != self.kind for x in inputs):
+            last = None
+        a, b = (self._draft(x) if x == last else self._whole(x) for x in inputs)
+        return PairDraft(op, a, b)
 
     def _scaled(self, op: ops.Affine, source: int) -> Value:
         x = self.values[source]
@@ -241,22 +274,6 @@ class _Lowering:
         """A layer that ends in this value, and does not clamp it."""
         draft = self._draft(value)
         return self._copy(value) if draft.is_clamped else draft
-
-
-def _without_chances(program: Program) -> tuple[Program, bool]:
-    """The program up to a last softmax or sigmoid, and whether it had one."""
-    value, left_off = len(program.nodes), False
-    while value:
-        op, inputs = program.nodes[value - 1]
-        if isinstance(op, ops.Softmax | ops.Activation) and op in _CHANCES and not left_off:
-            if program.task and program.task.kind == "regression":
-                break
-            left_off = True
-        elif not isinstance(op, ops.Reshape):
-            break
-        value = inputs[0]
-    task = replace(program.task, probabilities=False) if program.task and left_off else program.task
-    return replace(program, nodes=program.nodes[: max(value, program.entry)], task=task), left_off
 
 
 def _average(op: ops.Pool, shape: ops.Shape) -> ops.Conv:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from math import prod
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,6 +17,13 @@ from bcdl.graph.weights import Array
 _CHUNK_CELLS = 1 << 21  # batches run in pieces of about this much working memory
 
 
+class Result(NamedTuple):
+    start: int
+    size: int
+    scales: Array  # one value, or one for each
+    left_off: bool  # whether a last softmax or sigmoid was
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     """An input cell is `raw * gains + offsets`, rounded. Both hold one value, or one for each."""
@@ -27,8 +35,18 @@ class Plan:
     gains: Array
     offsets: Array
     output: Buffer
-    output_scales: Array  # one value, or one for each
-    left_off: bool  # whether there was such a softmax or sigmoid
+    results: list[Result]  # one after another in `output`
+
+    @property
+    def output_scales(self) -> Array:
+        """One value, or one for each."""
+        if len(self.results) == 1:
+            return self.results[0].scales
+        return np.concatenate([np.resize(y.scales, y.size) for y in self.results])
+
+    @property
+    def left_off(self) -> bool:
+        return self.results[0].left_off
 
     @property
     def takes_raw(self) -> bool:
@@ -46,7 +64,7 @@ class Plan:
         return np.trunc(cells + np.copysign(np.float32(0.5), cells)).astype(self.input.kind)
 
     def predict_int(self, inputs: ArrayLike) -> Array:
-        """As `model_predict_int`, bit for bit, for a batch."""
+        """As `model_predict_int`, bit for bit, for a batch. Several outputs share one flat row."""
         inputs = np.asarray(inputs)
         require(
             inputs.dtype == self.input.kind,
@@ -58,12 +76,17 @@ class Plan:
         chunk = max(1, _CHUNK_CELLS // working_floats(self.program))
         for start in range(0, len(inputs), chunk):
             outputs[start : start + chunk] = self._run(inputs[start : start + chunk])
-        return outputs.reshape(len(inputs), *self.program.output_shape)
+        several = len(self.results) > 1
+        return outputs if several else outputs.reshape(len(inputs), *self.program.output_shape)
 
-    def predict(self, raw: ArrayLike) -> Array:
+    def predict(self, raw: ArrayLike) -> Any:
         """Real outputs for a batch of raw values: logits, where a softmax was left off."""
-        outputs = self.predict_int(self.quantize(raw))
-        return (outputs.reshape(-1, self.output.size) * self.output_scales).reshape(outputs.shape)
+        cells = self.predict_int(self.quantize(raw)).reshape(-1, self.output.size)
+        outputs = tuple(
+            (cells[:, y.start : y.start + y.size] * y.scales).reshape(len(cells), *shape)
+            for y, shape in zip(self.results, self.program.output_shapes, strict=True)
+        )
+        return outputs if len(outputs) > 1 else outputs[0]
 
     def _run(self, inputs: Array) -> Array:
         memory = {self.input: inputs}
@@ -72,5 +95,5 @@ class Plan:
             if step.target not in memory:
                 memory[step.target] = np.empty((len(inputs), step.target.size), step.target.kind)
             count = prod(cells.shape) // len(inputs)
-            memory[step.target][:, step.at : step.at + count] = cells.reshape(len(inputs), count)
+            memory[step.target][:, step.places(count)] = cells.reshape(len(inputs), count)
         return memory[self.output]

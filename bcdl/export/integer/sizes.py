@@ -1,98 +1,89 @@
-"""The flash and RAM of integer C once it is linked for a Cortex-M0 at -Os, without a compiler.
+"""The flash and RAM of integer C once it is linked, without a compiler.
 
 Tables and scratch are known exactly. The bytes of each piece of code, and of stack, are fitted by
 scripts/fit_sizes.py to what arm-none-eabi-gcc 12.2 makes of random nets. They err on the high side,
 so that budgets hold.
 """
 
+import json
 from collections import Counter
 from math import prod
+from pathlib import Path
 
-from bcdl.export.integer.layout import Layout
+from bcdl.export.footprint import narrowest
+from bcdl.export.integer.layout import Layout, Table
 from bcdl.export.integer.spectrum import Spectrum
-from bcdl.export.integer.steps import Lookup
+from bcdl.export.integer.stencil import Band, Slide
+from bcdl.export.integer.steps import Lookup, Resample
 
-NOTE = (
-    "Flash and RAM are estimates for a Cortex-M0 at -Os, with code and stack. "
-    "Neither counts the caller's input and outputs."
-)
+FITTED_PATH = Path(__file__).with_name("fitted.json")
+FITTED = json.loads(FITTED_PATH.read_bytes())
+# The cores that the estimates cover, and how each is compiled.
+LEVELS = {"cortex-m0": "-Os", "cortex-m4": "-O2"}
+CORES = {"size": ["cortex-m0"], "speed": ["cortex-m0", "cortex-m4"]}
 _POINTER = 4
 _NEAR = 256  # a larger number takes more than one instruction to load
-_SPARE_CODE, _SPARE_STACK = 25, 14  # a byte is added for so many, for nets unlike those of the fit
-# The bytes of code, and of stack.
-_PIECES = {
-    "columns": (16, 4),
-    "far scratch": (2, 4),
-    "field": (2, 0),
-    "gain_bits": (16, 0),
-    "group_rows": (26, 8),
-    "int16 product": (19, 8),
-    "layer": (20, 0),
-    "lift": (0, 4),
-    "lookup": (70, 0),
-    "loop": (3, 0),
-    "norm": (286, 0),
-    "overhang height": (40, 8),
-    "overhang width": (50, 0),
-    "padded columns": (39, 4),
-    "padded loop": (51, 0),
-    "padded rows": (29, 4),
-    "places": (18, 12),
-    "pool": (66, 0),
-    "pools": (36, 8),
-    "quotient": (15, 0),
-    "ragged pool": (112, 12),
-    "repeats": (16, 0),
-    "rows": (9, 0),
-    "several layers": (56, 0),
-    "signed field": (0, 24),
-    "spectrum": (650, 24),
-    "split height": (41, 16),
-    "split width": (18, 8),
-    "start": (270, 84),
-    "sum": (80, 8),
-    "tiles": (32, 0),
-    "uint8 product": (11, 0),
-    "wide pool": (114, 12),
-}
+# A byte is added for so many, for nets unlike those of the fit. At -O2 they differ more.
+_SPARE = {"size": {"code": 25, "stack": 14}, "speed": {"code": 12, "stack": 2}}
 
 
 def flash(layout: Layout) -> int:
-    code = sum(_PIECES[piece][0] for piece in code_pieces(layout).elements())
-    return sum(arrays(layout)) + code + code // _SPARE_CODE
+    return sum(arrays(layout)) + _bytes(layout, "code", code_pieces(layout))
 
 
 def ram(layout: Layout) -> int:
-    stack = sum(_PIECES[piece][1] for piece in stack_pieces(layout))
-    return layout.memory.size + stack + stack // _SPARE_STACK
+    return layout.memory.size + _bytes(layout, "stack", stack_pieces(layout))
+
+
+def _bytes(layout: Layout, part: str, pieces: Counter[str]) -> int:
+    fitted = sum(FITTED[layout.optimize][part].get(piece, 0) for piece in pieces.elements())
+    return fitted + fitted // _SPARE[layout.optimize][part]
 
 
 def arrays(layout: Layout) -> list[int]:
     """The bytes of each table."""
-    table, steps = layout.table, [call.step for call in layout.calls]
-    fields = sum(kind.itemsize for kind in table.types.values())
-    row = (-(-fields // _POINTER) + 1 + bool(layout.pools)) * _POINTER
-    lookups = [step.table.nbytes for step in steps if isinstance(step, Lookup)]
-    sound = [s.cosines.nbytes + 2 * len(s.op.edges) for s in steps if isinstance(s, Spectrum)]
-    return [layout.stream.nbytes, row * len(table.rows), *lookups, *sound]
+    found = [layout.stream.nbytes, _table(layout.table), _table(layout.blocks)]
+    for step in (call.step for call in layout.calls):
+        match step:
+            case Lookup():
+                found.append(step.table.nbytes)
+            case Spectrum():
+                found.append(step.cosines.nbytes + 2 * len(step.op.edges))
+            case Resample():
+                shift = 8 * (not step.blends)
+                found += [narrowest(x >> shift).nbytes for x in (step.rows, step.columns)]
+    return found + [weights.nbytes for weights in layout.plain]
+
+
+def _table(table: Table) -> int:
+    words = -(-sum(kind.itemsize for kind in table.types.values()) // _POINTER)
+    return sum(words + len(pointers) for pointers in table.pointers) * _POINTER
 
 
 def code_pieces(layout: Layout) -> Counter[str]:
-    table = layout.table
     pieces = Counter(call.kind for call in layout.calls)
-    pieces.update(
+    pieces["far scratch"] = len(layout.calls) * (layout.memory.size >= _NEAR)
+    pieces["moves"] = "move" in pieces
+    pieces["blend"] = sum(isinstance(x.step, Resample) and x.step.blends for x in layout.calls)
+    return pieces + _of_layers(layout) + _of_blocks(layout)
+
+
+def _of_layers(layout: Layout) -> Counter[str]:
+    if not (table := layout.table).rows:
+        return Counter()
+    pieces = Counter(
         {
             "start": 1,
             "field": len(table.types),
             "signed field": sum(kind.name in ("int8", "int16") for kind in table.types.values()),
             "several layers": len(table.rows) > 1,
-            "far scratch": len(layout.calls) * (layout.memory.size >= _NEAR),
             "places": layout.needs_places,
             "pools": bool(layout.pools),
             "tiles": max(row["sums"] for row in table.rows) > 1,
             **{f"split {side}": table.splits(side) for side in ("height", "width")},
             **{f"overhang {side}": table.overhangs(side) for side in ("height", "width")},
             **{name: table.uses(name) for name in ("group_rows", "repeats", "gain_bits")},
+            **{name: table.uses(name) for name in ("addend_gain", "skip", "addend_skip")},
         }
     )
     for loop in layout.loops:
@@ -109,8 +100,47 @@ def code_pieces(layout: Layout) -> Counter[str]:
     return pieces
 
 
+def _of_blocks(layout: Layout) -> Counter[str]:
+    if not (table := layout.blocks).rows:
+        return Counter()
+    uses = {"decoder": layout.decodes, "block pool": table.uses("pool_height")}
+    pieces = Counter({"blocks": 1, "block field": len(table.types), **uses})
+    pieces["several blocks"] = len(table.rows) > 1
+    pieces["block weights"] = bool(table.shared["weights"])
+    for gather in table.shared["gather"]:
+        if isinstance(gather, Band):
+            cells = min(gather.length, gather.copied, 8)
+            pieces.update(
+                {"band": 1, "band cell": cells, "band zero": gather.length > gather.copied}
+            )
+            pieces["centred cell"] += cells * bool(gather.zero)
+            continue
+        (depth, height, width), padded = gather.taps, any(gather.padded)
+        run = depth if depth > 1 else width
+        checked = depth == 1 and gather.padded[1]
+        cells = run if run <= 8 or checked else 4 + run % 4
+        pieces.update({"gather": 1, "padded gather": padded, "long gather": cells < run})
+        pieces["gather loop"] += (height > 1) + (depth > 1 and width > 1)
+        pieces["checked cell" if checked else "padded cell" if padded else "cell"] += cells
+        pieces["centred cell"] += cells * bool(gather.zero)
+    for multiply in table.shared["multiply"]:
+        if isinstance(multiply, Slide):
+            pieces.update({"slide": 1, "slide tap": len(multiply.places)})
+            continue
+        pieces[f"multiply {multiply.turn} by {multiply.columns}"] += 1
+        pieces["pooled multiply"] += multiply.pooled
+    for finish in table.shared["finish"]:
+        pieces.update({f"finish {finish.columns}": 1, "added cell": finish.adds * finish.columns})
+    return pieces
+
+
 def stack_pieces(layout: Layout) -> Counter[str]:
     """Functions take turns on the stack, so only their kinds count, and not their number."""
     pieces = code_pieces(layout)
+    slides = (x for x in layout.blocks.shared.get("multiply", ()) if isinstance(x, Slide))
+    spilled = Counter({"spilled tap": max((len(x.places) for x in slides), default=0)})
+    # A compiler keeps the addresses that patches use again and again.
+    addresses = Counter(x for call in layout.calls for x in (*call.arguments, call[1:3]))
+    spilled["kept address"] = sum(n > 1 for n in addresses.values()) * layout.is_patched
     leaves = () if pieces["tiles"] else ("loop", "uint8 product", "int16 product")  # push nothing
-    return Counter(piece for piece in +pieces if piece not in leaves)
+    return Counter(piece for piece in +pieces if piece not in leaves) + spilled

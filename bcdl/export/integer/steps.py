@@ -1,17 +1,16 @@
 """What the integer C does, step by step. Each `apply` gives the same bits as the step's C."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from math import inf, isqrt, sqrt
+from dataclasses import dataclass, replace
+from math import isqrt, prod, sqrt
 from typing import Any
 
 import numpy as np
 
-from bcdl.export.integer.cells import BYTE, TooFine, Unsupported, View
-from bcdl.export.integer.fixed import LIMIT
+from bcdl.export.integer.cells import BYTE, Unsupported, View
 from bcdl.export.memory import Buffer
 from bcdl.graph import ops
-from bcdl.graph.weights import Array
+from bcdl.graph.weights import Array, along_channels
 
 _TABLE_BITS = 8  # a table has 2^8 intervals
 _NORM_BITS = 28  # a norm's gain is a number of this many bits, divided by the deviation
@@ -31,13 +30,35 @@ class Step(ABC):
         """The fewest bytes of scratch that it needs beside those."""
         return 0
 
+    @property
+    def starts(self) -> tuple[int, ...]:
+        """The cell of each source that C is pointed to."""
+        return (0,) * len(self.sources)
+
+    @property
+    def overwrites(self) -> tuple[Buffer, ...]:
+        """The sources that could be its target too, if they have that one's size."""
+        return ()
+
+    def places(self, count: int) -> Array:
+        """Of the `count` cells that it writes."""
+        return self.at + np.arange(count)
+
     @abstractmethod
     def apply(self, *xs: Any, **_: Any) -> Array:
         """From a batch of each source's cells, as int64."""
 
 
+class Cellwise(Step):
+    """It is done with a cell of its sources once it writes the same cell of its target."""
+
+    @property
+    def overwrites(self) -> tuple[Buffer, ...]:
+        return self.sources
+
+
 @dataclass(frozen=True, eq=False)
-class Lookup(Step):
+class Lookup(Cellwise):
     """Any activation: a table for bytes, and for 16 bits a line between its entries."""
 
     table: Array
@@ -59,51 +80,39 @@ class Lookup(Step):
 
 
 @dataclass(frozen=True, eq=False)
-class Sum(Step):
-    """A weighted sum of two values. Each cell of a source serves `repeats` of the target's."""
+class Resample(Step):
+    """Resizing and padding. An output's place on an axis has 8 bits behind the point."""
 
-    gains: tuple[int, ...]
-    repeats: tuple[int, ...]
-    offset: int
-    shift: int
-    low: int
-    high: int
+    shape: ops.Shape  # of its input
+    rows: Array
+    columns: Array  # a negative place is `fill`
+    fill: int
 
-    def apply(self, *xs: Array) -> Array:
-        a, b = (x.repeat(n, 1) * g for x, n, g in zip(xs, self.repeats, self.gains, strict=True))
-        return np.clip((a + b + self.offset) >> self.shift, self.low, self.high)
+    @classmethod
+    def of(cls, op: ops.Resampling, x: View) -> tuple["Resample", View]:
+        """Its outputs keep the scale of its inputs."""
+        if not abs((x.cell(op.fill) - x.zero) * x.scale - op.fill) <= x.scale:
+            raise Unsupported("where it fills with a value outside its input's range")
+        shape, sides = op.shape(x.places.shape), enumerate(x.places.shape[1:])
+        rows, columns = (np.rint(op.places(*side) * 256).astype(np.int32) for side in sides)
+        buffer = Buffer(prod(shape), x.buffer.kind)
+        y = replace(x, buffer=buffer, places=np.arange(buffer.size).reshape(shape))
+        return cls((x.buffer,), buffer, 0, x.places.shape, rows, columns, x.cell(op.fill)), y
 
+    @property
+    def blends(self) -> bool:
+        return bool((np.r_[self.rows, self.columns] & 255).any())
 
-@dataclass(frozen=True, eq=False)
-class SumDraft:
-    """`a + sign * b` in real numbers, which a clamp may still join."""
-
-    sign: int
-    a: View
-    b: View
-    low: float = -inf
-    high: float = inf
-
-    def step(self, y: View) -> Sum:
-        a, b, shape = self.a, self.b, y.places.shape
-        for x in (a, b):
-            if x.places.shape not in (shape, (shape[0], 1, 1), (1,) * len(shape)):
-                raise Unsupported(f"on the shapes {a.places.shape} and {b.places.shape}")
-        factors = np.array([a.scale, self.sign * b.scale]) / y.scale
-        term = y.zero + 0.5 - factors @ [a.zero, b.zero]
-        largest = np.array([x.buffer.limits[1] + 1 for x in (a, b)])
-        sources = a.buffer, b.buffer
-        for shift in range(30, -1, -1):
-            gains, offset = np.rint(factors * 2**shift), round(term * 2**shift)
-            if np.abs(gains) @ largest + abs(offset) <= LIMIT:
-                repeats = tuple(y.buffer.size // x.buffer.size for x in (a, b))
-                numbers = tuple(map(int, gains)), repeats, offset, shift
-                return Sum(sources, y.buffer, 0, *numbers, y.cell(self.low), y.cell(self.high))
-        raise TooFine
+    def apply(self, x: Array) -> Array:
+        x = x.reshape(-1, *self.shape)
+        for axis, places in ((3, self.columns), (2, self.rows)):
+            low, high = (x.take((places + n) >> 8, axis) for n in (0, 255))
+            x = low + ((high - low) * along_channels(places & 255, 4 - axis) + 128 >> 8)
+        return np.where((self.rows[:, None] < 0) | (self.columns < 0), self.fill, x)
 
 
 @dataclass(frozen=True, eq=False)
-class Norm(Step):
+class Norm(Cellwise):
     """Standardises each run of `count` cells, once they are spread over 0 to 65535."""
 
     count: int

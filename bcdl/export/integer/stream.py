@@ -5,7 +5,8 @@ over the layer's least, in as many bits as the largest needs. Then come two Rice
 those weights: the zeros before it, and its value. Bits fill 32-bit words from the highest.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,27 +19,66 @@ _ROOM = 32 - 8 - 1
 _WIDTHS = ("gain_bits", "bias_bits", "count_bits", "gap_bits", "value_bits")
 
 
-def encode(layers: Sequence[Layer]) -> tuple[Array, list[dict[str, int]]]:
-    """With the fields that tell C how to read each layer. One that `repeats` stores one row."""
+class Coded(NamedTuple):
+    bits: Array
+    fields: dict[str, int]  # that tell C how to read them. A layer that `repeats` stores one row
+
+
+class Streams:
+    """Codes each layer once, however many patches and schedules it is in."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Coded] = {}
+
+    def coded(self, layer: Layer) -> Coded:
+        key = layer.rescale, type(layer), layer.coded.shape
+        if key not in self._known:
+            self._known[key] = _coded(layer)
+        return self._known[key]
+
+    def joined(self, layers: Iterable[Layer]) -> tuple[Array, dict[Layer, dict[str, int]]]:
+        """The stream, and the fields of each layer."""
+        parts: list[Array] = []
+        starts, fields = {}, {}
+        for layer in layers:
+            coded = self.coded(layer)
+            if layer.rescale not in starts:
+                starts[layer.rescale] = sum(map(len, parts))
+                parts.append(coded.bits)
+            fields[layer] = {"start": starts[layer.rescale], **coded.fields}
+        stream = np.concatenate(parts)
+        stream = np.pad(stream, (0, 64 - len(stream) % 32))  # C reads two words at a time
+        return np.packbits(stream).view(">u4").astype(np.uint32), fields
+
+
+def _coded(layer: Layer) -> Coded:
+    rescale, matrix = layer.rescale, layer.coded.astype(np.int64)
+    gains, biases = rescale.gains // rescale.gain_unit, rescale.biases
+    heads = np.c_[gains - gains.min(), biases - biases.min(), np.count_nonzero(matrix, 1)]
+    repeats = len(gains) > 1 and not np.ptp(np.c_[heads, matrix], axis=0).any()
+    pairs = [_pairs(row) for row in (matrix[:1] if repeats else matrix)]
+    head_widths = [int(largest).bit_length() for largest in heads.max(0)]
+    gap, value = pair_widths = _rice_widths(*np.concatenate(pairs).T)
     bits: list[Array] = []
-    coded: list[dict[str, int]] = []
-    for layer in layers:
-        gains, biases = layer.rescale.gains // layer.rescale.gain_unit, layer.rescale.biases
-        matrix = layer.conv.weights.values.reshape(len(gains), -1)
-        heads = np.c_[gains - gains.min(), biases - biases.min(), np.count_nonzero(matrix, 1)]
-        repeats = len(gains) > 1 and not np.ptp(np.c_[heads, matrix], axis=0).any()
-        pairs = [_pairs(row) for row in (matrix[:1] if repeats else matrix)]
-        head_widths = [int(largest).bit_length() for largest in heads.max(0)]
-        pair_widths = _rice_widths(*np.concatenate(pairs).T)
-        coded.append({"start": sum(map(len, bits)), "repeats": repeats})
-        coded[-1] |= zip(_WIDTHS, (*head_widths, *pair_widths), strict=True)
-        for head, row in zip(heads, pairs, strict=False):
-            fields = zip(head, head_widths, strict=True)
-            bits += [number >> np.arange(width)[::-1] & 1 for number, width in fields]
-            bits.append(_rice(row.ravel(), np.tile(pair_widths, len(row))))
-    stream = np.concatenate(bits).astype(np.uint8)
-    stream = np.pad(stream, (0, 64 - len(stream) % 32))  # C reads two words at a time
-    return np.packbits(stream).view(">u4").astype(np.uint32), coded
+    for head, row in zip(heads, pairs, strict=False):
+        numbers = zip(head, head_widths, strict=True)
+        bits += [number >> np.arange(width)[::-1] & 1 for number, width in numbers]
+        bits.append(_rice(row.ravel(), np.tile(pair_widths, len(row))))
+    fields = {
+        "repeats": repeats,
+        **dict(zip(_WIDTHS, (*head_widths, *pair_widths), strict=True)),
+        "gap_shift": 31 - gap,
+        "value_shift": 31 - value,
+        "fixed_bits": gap + value + 3,
+        "pre": rescale.pre,
+        "gain": rescale.gains.min(),
+        "gain_unit": rescale.gain_unit if head_widths[0] else 0,
+        "unit": rescale.unit,
+        "offset": rescale.offset + rescale.biases.min() * rescale.unit,
+        "post": rescale.post,
+        "addend_gain": layer.addend.gain if layer.addend else 0,
+    }
+    return Coded(np.concatenate(bits).astype(np.uint8), {k: int(v) for k, v in fields.items()})
 
 
 def _pairs(row: Array) -> Array:

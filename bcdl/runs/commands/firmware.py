@@ -2,11 +2,14 @@
 
 from dataclasses import replace
 
+from torch import Tensor
+
 from bcdl.capture.calls import as_array
 from bcdl.errors import BcdlError
 from bcdl.export.integer import Firmware
 from bcdl.export.integer.checks import checked_firmware
 from bcdl.graph.ranges import SAMPLE
+from bcdl.graph.weights import Array
 from bcdl.model import CompressedModel
 from bcdl.runs.commands.datasets import load_dataset
 from bcdl.runs.commands.eval import data_for_file
@@ -25,18 +28,24 @@ def measured(model: CompressedModel, config: Config) -> tuple[Firmware, dict[str
         if named or not model.program.ranges:
             raise
         print(f"Note: the file holds its ranges, so only the check needs data. {error}")
-        return model.to_integer(), {}
+        return model.to_integer(optimize=config.optimize, allow_worse=config.allow_worse), {}
     examples, _ = dataset.train.as_stored().at_most(SAMPLE).batch(slice(None))
+    program = model.program.optimized(config.optimize)
     firmware = checked_firmware(
-        model.program, model.content, as_array(examples), "training examples", config.allow_worse
+        program, model.content, as_array(examples), "training examples", config.allow_worse
     )
     if not dataset.labelled:
         return firmware, {}
     twin, splits = firmware.twin, (dataset.val, dataset.test)
     its_task = replace(task, probabilities=task.probabilities and not twin.left_off)
+
+    def first_output(x: Tensor) -> Array:
+        outputs = twin.predict(as_array(x))
+        return outputs[0] if isinstance(outputs, tuple) else outputs
+
     predictors = {
         ".bcdl file": Predictor.of_file(model, task),
-        "integer C": Predictor(its_task, lambda x: twin.predict(as_array(x)), takes_stored=True),
+        "integer C": Predictor(its_task, first_output, takes_stored=True),
     }
     return firmware, {
         name: [predictor.scores(split).error for split in splits]

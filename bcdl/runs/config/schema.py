@@ -121,6 +121,7 @@ class Config(Settings):
 
 
 _OUT = ("out", "overwrite")
+_C = ("integer", "optimize", "prefix", "name")
 _JOB = ("experiment", "seed", "device", "threads", "resume", *_OUT)
 OPTIONAL_GROUPS = ("augment", "optimizer", "schedule")  # the default choice of each is empty
 LOGGERS = ("tensorboard", "mlflow")
@@ -135,7 +136,7 @@ KEYS = {
     "run": (*_TRAIN, "samples", "unfamiliar", *_COMPRESS, *_JOB),
     "predict": ("file", "input", "decimal", "task"),
     "inspect": ("file",),
-    "export": ("file", "format", "integer", "prefix", "name", "data", "task", "allow_worse", *_OUT),
+    "export": ("file", "format", *_C, "data", "task", "allow_worse", *_OUT),
     "report": ("runs", *_OUT),
     "papers": ("nets", "net", "data", "train", "seed", "device", "threads", "allow_worse", "out"),
 }
