@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike
 
 from bcdl.codec import file
 from bcdl.codec.state import GRAPH, State
-from bcdl.data.columns import matrix
+from bcdl.data.columns import framed, matrix
 from bcdl.data.usual import suspicion
-from bcdl.errors import BcdlError, FormatError, require
+from bcdl.errors import BcdlError, FormatError, WorseError, require
 from bcdl.export.gguf.blocks import is_on_grid
 from bcdl.export.ort import require_onnx
 from bcdl.foreign import other_kind
@@ -132,11 +132,14 @@ class CompressedModel:
         """What the model gives for a batch: an array, or a tuple if it has several outputs.
 
         Each example may also be flat, or have extra axes of size 1. A model of a table also takes
-        a mapping of columns, or a DataFrame.
+        a mapping of columns, or a DataFrame, which a model of a log cuts into whole windows.
         """
         program, signature = self.program, self.program.signature
         if signature.columns and (isinstance(x, Mapping) or hasattr(x, "columns")):
             x = matrix(signature.columns, x)
+            if window := signature.window:
+                require(len(x) >= window, f"This model takes {window} rows at once, not {len(x)}.")
+                x = framed(x, np.arange(0, len(x) - window + 1, window), window)
         elif isinstance(x, Mapping):
             x, keywords = None, {**x, **keywords}
         elif keywords and not more and x is not None and "x" in program.keywords:

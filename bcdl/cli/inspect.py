@@ -66,7 +66,8 @@ def _of_program(program: Program) -> list[tuple[str, str, Weights]]:
     unused = unused_inputs(program)[0].ravel()
     if features := signature.feature_names:
         print(f"Features: {listed(features)}")
-        print(f"Pruned away: {listed(np.array(features)[unused].tolist()) or 'none'}")
+        gone = np.array(features)[unused.reshape(len(features), -1).all(1)]
+        print(f"Pruned away: {listed(gone.tolist()) or 'none'}")
     elif unused.any():
         print(f"Pruned away: {unused.sum():,} of {len(unused):,} input values")
     print(f"Gives: {', '.join(map(_shape, program.output_shapes))}")

@@ -38,9 +38,14 @@ def code_program(coder: Coder, program: Program) -> Program:
     keywords = _code_names(coder, name, "keywords", program.keywords)
     rates = (op.rate for op, inputs in program.nodes if isinstance(op, LogMel) and inputs == (0,))
     signature = replace(signature, columns=columns, usual=usual, rate=next(rates, 0))
-    fits = not columns or signature.shape == (len(signature.feature_names),)
+    features = len(signature.feature_names)
+    fits = not columns or signature.shape in ((features,), (features, signature.window))
     require(fits, "each input needs a column")
-    ranges = _code_ranges(coder, program) if coder.flag("ranges", bool(program.ranges)) else ()
+    ranged = coder.flag("ranges", bool(program.ranges) or program.build != Build())
+    if ranged and coder.version >= 3:
+        program = replace(program, build=_code_build(coder, program.build))
+        ranged = coder.flag("measured", bool(program.ranges))
+    ranges = _code_ranges(coder, program) if ranged else ()
     if ranges and coder.version >= 3:
         program = _code_input_cells(coder, program)
     if coder.version >= 3 and coder.flag("runtime", bool(program.runtime_bits)):

@@ -1,6 +1,7 @@
 """A user's table: one CSV file, or a folder with one for each split."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from bcdl.data.labels import FEW_CLASSES, read_targets
 from bcdl.data.numbers import MISSING, are_flags, holds_numbers, read_numbers
 from bcdl.data.splits import SPLIT_NAMES, assemble, divide
 from bcdl.data.table import Table, read_table
+from bcdl.data.windows import Log, check_window, windowed
 from bcdl.data.wording import listed
 from bcdl.errors import BcdlError, require
 from bcdl.tasks import Kind
@@ -43,10 +45,14 @@ def load(
     task: Kind | None = None,
     split: Split | None = None,
     legacy: bool = False,
+    window: int | None = None,
+    stride: int | None = None,
 ) -> Dataset:
     """`legacy` is for stored runs of versions 1 and 2, which keep their features and splits."""
     if path is None:
         raise BcdlError("data=csv needs a file. Add data.path=FILE.csv data.target=COLUMN.")
+    check_window(window, stride)
+    require(not (window and split == "rows"), "Windows need runs of rows. Leave data.split out.")
     answers, chosen, ignored, texts, by = map(
         _names, (target, features, ignore, categorical, group)
     )
@@ -97,16 +103,34 @@ def load(
     groups = apart = texts_in(tables, by[0], exact=True) if by else {}
     if not (by or split or {"val", "test"} <= tables.keys()):
         apart = found.groups(names, notes.append)
+    logs, time = {}, found.time()
+    if window:
+        for part, table in tables.items():
+            rest = [name for name in table.names if name not in {*names, *answers, *by}]
+            log = Log.of(table, rest, window, [groups[part]] if by else [])
+            varies = targets.task.kind == "regression"
+            logs[part] = log if varies else log.cut_by(targets.values[part])
+        log, time = logs["train"], logs["train"].order
+        if not targets.task.has_classes:
+            split = "blocks"
+        elif not apart and log.are_enough(targets.strata):
+            apart = {"train": log.recordings}
     if apart:
         share, hold_out = _MOST_SHARE, by_groups(targets, apart)
     else:
-        share = float(np.clip(_HELD_OUT_ROWS / len(train), _LEAST_SHARE, _MOST_SHARE))
-        hold_out = by_likeness(_as_numbers(values["train"]), targets, split, found.time())
+        share = float(
+            np.clip(_HELD_OUT_ROWS * (window or 1) / len(train), _LEAST_SHARE, _MOST_SHARE)
+        )
+        hold_out = by_likeness(_as_numbers(values["train"]), targets, split, time)
     val_size, test_size = (share if size is None else size for size in (val_size, test_size))
     rows = divide(targets, val_size, test_size, hold_out)
 
     signature = signature_of(names, values["train"], rows["train"], texts)
     inputs = {part: matrix(signature.columns, values[part], notes.append, True) for part in tables}
+    if window:
+        inputs, targets = windowed(logs, inputs, targets, rows, window, stride or window)
+        rows, groups = {part: np.arange(len(x)) for part, x in inputs.items()}, {}
+        signature = replace(signature, shape=(*signature.shape, window))
     return assemble(inputs, targets, signature, rows, limit, groups, notes)
 
 

@@ -20,7 +20,7 @@ _MOST_DRAWS = 2000
 _WORK = 2_000_000  # groups times draws: among many groups, the first few draws are even enough
 _MOST_COLUMNS = 32  # that are looked at
 _LEAST_ROWS = 100  # in fewer, neighbours may be alike by chance
-_BLOCKS, _LEAST_RUNS = 50, 5  # a held-out fifth should have a run of each class
+_BLOCKS, LEAST_RUNS = 50, 5  # a held-out fifth should have a run of each class
 
 
 def by_groups(targets: Targets, groups: Mapping[str, np.ndarray]) -> HoldOut:
@@ -132,23 +132,23 @@ def _in_blocks(
         return None
     runs = np.median(np.unique(strata[starts], return_counts=True)[1])
     recorded = time is not None or _drifts(columns, strata)
-    if runs < _LEAST_RUNS and not (asked or recorded):  # merely sorted by the target
+    if runs < LEAST_RUNS and not (asked or recorded):  # merely sorted by the target
         return None
     place = order.argsort()
     if recorded and not classes:  # a block in the middle could be interpolated
         return lambda rows, count: place[rows].argsort()[-count:]
     require(
-        runs >= _LEAST_RUNS or asked or "test" in targets.values,
+        runs >= LEAST_RUNS or asked or "test" in targets.values,
         f"The rows are a recording, with only about {runs:.0f} unbroken run(s) of each class. "
         "Neighbouring rows would flatter the test error, and there are too few runs to hold out. "
-        f"Record each class {_LEAST_RUNS} times or more, give another recording as the test data, "
+        f"Record each class {LEAST_RUNS} times or more, give another recording as the test data, "
         "or name what tells recordings apart in data.group. data.split=blocks holds out stretches "
         "all the same, and data.split=rows is for rows that are independent.",
     )
     # No run is cut, so long as each split can have one.
     first = np.maximum.accumulate(np.where(starts | (runs < 3), np.arange(len(order)), 0))
     blocks, strata = (first * _BLOCKS // len(order))[place], strata[place]
-    least = round(len(order) / max(runs, _LEAST_RUNS))
+    least = round(len(order) / max(runs, LEAST_RUNS))
     return lambda rows, count: _whole_groups(blocks, strata, classes, rows, max(count, least))
 
 

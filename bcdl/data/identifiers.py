@@ -3,6 +3,8 @@ in the file, and a clock gives away the label of a run and never shows the same 
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -57,6 +59,12 @@ class Identifiers:
                 return {"train": cells.fill_null("").rank("dense").to_numpy()}
         return {}
 
+    def readings(self) -> list[np.ndarray]:
+        """Of each clock that can be read, in its own units."""
+        filled = (cells.forward_fill().backward_fill() for cells in self.clocks.values())
+        found = [values for values in map(_instants, filled) if values is not None]
+        return sorted(found, key=lambda values: -len(np.unique(values)))  # the finest first
+
     def time(self) -> np.ndarray | None:
         """The rows in the order that they were taken in. A date such as a birthday gives none."""
         for name, cells in self.clocks.items():
@@ -109,6 +117,15 @@ def _is_clock(name: str, cells: pl.Series, beside: int) -> bool:
     step = np.median(steps)  # 1 numbers the rows, which says nothing of time
     even = beside > 2 and step != 1 and np.mean(np.abs(steps - step) < step / 2) > 0.9
     return bool(even or title & (_TIMES | _DAYS))
+
+
+def _instants(cells: pl.Series) -> np.ndarray | None:
+    if (numbers := _numbers(cells)) is not None:
+        return numbers
+    for parse in (partial(cells.str.to_datetime, time_zone="UTC"), cells.str.to_time):
+        with suppress(pl.exceptions.PolarsError):
+            return parse().to_physical().to_numpy()
+    return None
 
 
 def _numbers(cells: pl.Series) -> np.ndarray | None:

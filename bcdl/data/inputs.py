@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from bcdl.data.arrays import cast, check_finite, check_numeric
-from bcdl.data.columns import Decimal, Warn, matrix
+from bcdl.data.columns import Decimal, Warn, framed, matrix
 from bcdl.data.images import MODES, find_images, read_image
 from bcdl.data.wording import listed
 from bcdl.errors import BcdlError, require
@@ -49,6 +49,7 @@ def read_inputs(
 def _table(path: Path, signature: Signature, warn: Warn, decimal: Decimal | None) -> Named:
     from bcdl.data.numbers import read_numbers  # polars is slow to import
     from bcdl.data.table import read_table
+    from bcdl.data.windows import Log
 
     columns = signature.columns
     require(
@@ -60,7 +61,16 @@ def _table(path: Path, signature: Signature, warn: Warn, decimal: Decimal | None
     texts = {name: table.filled(name).to_numpy() for name, categories in columns if categories}
     numeric = [name for name, _ in columns if name not in texts]
     examples = matrix(columns, texts | read_numbers(table, numeric, decimal), warn)
-    return [f"{path}:{line}" for line in table.lines], examples.__getitem__
+    lines = np.array(table.lines)
+    if window := signature.window:
+        log = Log.of(table, [x for x in table.names if x not in {*texts, *numeric}], window)
+        starts = log.starts(window, window)
+        require(len(starts), f"No recording in {path} has the {window} rows of one window.")
+        examples, lines = (
+            framed(examples[log.order], starts, window),
+            lines[log.order[starts + window - 1]],
+        )
+    return [f"{path}:{line}" for line in lines], examples.__getitem__
 
 
 def _sounds(source: Path, signature: Signature, warn: Warn) -> Named:

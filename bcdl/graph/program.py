@@ -93,6 +93,11 @@ class Signature:
         )
 
     @property
+    def window(self) -> int:
+        """The rows in one example of a log, which has a channel for each feature. Else 0."""
+        return self.shape[1] if self.columns and len(self.shape) == 2 else 0
+
+    @property
     def net_shape(self) -> Shape:
         """The example as a torch net takes it, channels first."""
         if self.layout == "grey":

@@ -23,10 +23,13 @@ def guide(program: Program, outputs: str) -> list[list[str]]:
     if rate := program.signature.rate:
         paragraphs.append([f"Sound: one channel, {rate} samples a second, from -32768 to 32767."])
     if features := program.signature.feature_names:
+        window, gone = program.signature.window, unused[0].reshape(len(features), -1)
         listing = [
-            f"input[{i}]: {quoted(name)}{', pruned away' * bool(pruned)}"
-            for i, (name, pruned) in enumerate(zip(features, unused[0].flat, strict=False))
+            f"input[{f'{i * window} + t' if window else i}]: {quoted(name)}"
+            + ", pruned away" * bool(gone[i].all())
+            for i, name in enumerate(features)
         ]
+        listing += [f"t counts {window} readings, from 0 for the oldest."] * bool(window)
         paragraphs.append(['Features, in their own units. "column=value" is 1 or 0.', *listing])
     for name, mask in zip(inputs, unused, strict=True):
         if mask.any():
