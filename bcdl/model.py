@@ -217,14 +217,18 @@ class CompressedModel:
         Args:
             examples: A batch as `predict` takes it. The C is compared with the file on these. A
                 file that holds no activation ranges needs them, to measure those on.
-            allow_worse: Accept C that is much worse than the file, which is else a `WorseError`,
-                and examples that are too few, or on another scale than the model's data.
+            optimize: "size" or "speed"; by default the file's. Both give the same bits.
+            allow_worse: Accept a file whose verdict is `worse` and C that is much worse than the
+                file, each else a `WorseError`, and examples that are too few, or on another scale
+                than the model's data.
         """
         from bcdl.export.integer import Firmware
         from bcdl.export.integer.checks import checked_firmware
 
-        if examples is None or len(self.program.input_shapes) > 1:
-            return Firmware(self.program, self.content)
+        program = self.program.optimized(optimize)
+        require_fit_to_export(self, allow_worse)
+        if examples is None or len(program.input_shapes) > 1:
+            return Firmware(program, self.content)
         batch = _floats(examples)
         if str(getattr(examples, "dtype", "")).endswith("uint8"):
             batch = batch.astype(np.uint8)
@@ -242,6 +246,12 @@ class CompressedModel:
             f"CompressedModel({self.nbytes:,} bytes, {self.macs:,} multiply-adds, "
             f"{takes} -> {gives})"
         )
+
+
+def require_fit_to_export(model: CompressedModel, allow_worse: bool) -> None:
+    if model.check and model.check.verdict == "worse" and not allow_worse:
+        remedy = "Compress it again to a larger size, or export it with allow_worse=true."
+        raise WorseError(f"{model.check} {remedy}", model)
 
 
 def _floats(batch: Any) -> Array:

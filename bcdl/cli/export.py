@@ -10,9 +10,9 @@ from bcdl.export.c.rendering import check_names
 from bcdl.export.footprint import Footprint
 from bcdl.export.gguf import require_gguf
 from bcdl.export.integer import SHARED_FILES, file_names
-from bcdl.export.integer.lowering import require_one_port
+from bcdl.export.integer.lowering import require_one_input
 from bcdl.export.ort import require_onnx
-from bcdl.model import CompressedModel
+from bcdl.model import CompressedModel, require_fit_to_export
 from bcdl.nets.hub import require_transformers
 from bcdl.runs.config.schema import Config
 from bcdl.runs.store.folders import check_room, existing, output_folder
@@ -37,10 +37,7 @@ Errors = dict[str, list[float]]
 def main(config: Config) -> None:
     model = open_model(config.file)
     _check(config)
-    require(
-        config.allow_worse or not model.check or model.check.verdict != "worse",
-        f"{model.check} Compress it again to a larger size, or export it with allow_worse=true.",
-    )
+    require_fit_to_export(model, config.allow_worse)
     names = [name.format(config.name) for name in _FORMATS[config.format][1]]
     names = list(file_names(config.name)) if config.integer else names
     if config.format == "transformers":

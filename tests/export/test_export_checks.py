@@ -80,6 +80,10 @@ def test_a_file_that_is_worse_is_exported_only_on_request(tmp_path, monkeypatch)
     Path("m.bcdl").write_bytes(content)
     assert "allow_worse=true" in refuse("export", "file=m.bcdl", "out=out")
     assert not Path("out/model.onnx").exists()
+    model, x = bcdl.load("m.bcdl"), np.random.default_rng(0).uniform(0, 255, (16, 28, 28))
+    with pytest.raises(bcdl.WorseError, match=r"much worse than its model.*allow_worse"):
+        model.to_integer(x)
+    assert model.to_integer(x, allow_worse=True).flash
     said = succeed("export", "file=m.bcdl", "out=out", "allow_worse=true")
     assert "The file is much worse than its model" in said
 
