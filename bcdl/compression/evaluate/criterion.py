@@ -119,6 +119,8 @@ def _sample(model: torch.nn.Module, train: Source, task: Task) -> Iterator[list[
             "prepared as in training.",
         )
         yield list(map(as_array, outputs))
+        if task.has_classes and task.last_axis and len(outputs) == 1:
+            return  # logits have no scale to measure, and a vocabulary's take long
 
 
 def fits(task: Task, outputs: Tensor, targets: Tensor) -> bool:
