@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,7 @@ class Plan:
     def rounds(self) -> int:
         return self.epochs * self.parts
 
-    @property
+    @cached_property
     def steps_an_epoch(self) -> int:
         return len(self.examples.in_order(self.batch_size))
 
