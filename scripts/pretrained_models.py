@@ -19,6 +19,7 @@ import bcdl
 IMAGES, SENTENCES = 512, 768  # to calibrate on
 WINDOW, CALIBRATION_WINDOWS, TEST_WINDOWS = 512, 32, 32  # of tokens
 BATCH = 32
+DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
 class Benchmark(NamedTuple):
@@ -45,28 +46,39 @@ def resnet8(sources: Record) -> Benchmark:
 
 
 def distilbert(sources: Record) -> Benchmark:
-    from transformers import AutoModelForSequenceClassification, AutoTokenizer
-
-    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    tokenizer = AutoTokenizer.from_pretrained(name)
-
-    def read(split: str) -> list[dict[str, str]]:
-        with Path(sources["data"], f"{split}.tsv").open(encoding="utf-8") as lines:
-            return list(csv.DictReader(lines, delimiter="\t", quoting=csv.QUOTE_NONE))
-
-    def batches(rows: list[dict[str, str]]) -> list[dict[str, Tensor]]:
-        rows.sort(key=lambda row: len(row["sentence"]))  # for less padding
-        texts = [row["sentence"] for row in rows]
-        pieces = (texts[start : start + BATCH] for start in range(0, len(texts), BATCH))
-        return [dict(tokenizer(piece, padding=True, return_tensors="pt")) for piece in pieces]
+    from transformers import AutoModelForSequenceClassification
 
     def score(net: Any) -> float:
-        rows = read("dev")
-        logits = torch.cat([net(**batch).logits for batch in batches(rows)])
+        rows = _sst2(sources, "dev")
+        logits = torch.cat([net(**batch).logits for batch in _tokenised(rows)])
         return accuracy(logits, [int(row["label"]) for row in rows])
 
-    model = AutoModelForSequenceClassification.from_pretrained(name)
-    return Benchmark(model.eval(), batches(Random(0).sample(read("train"), SENTENCES)), score)
+    model = AutoModelForSequenceClassification.from_pretrained(DISTILBERT)
+    rows = Random(0).sample(_sst2(sources, "train"), SENTENCES)
+    return Benchmark(model.eval(), _tokenised(rows), score)
+
+
+def whole_sentences(sources: Record, count: int) -> list[dict[str, Tensor]]:
+    """Most training rows are short phrases. These have ten words or more, and a full stop."""
+    rows = [row for row in _sst2(sources, "train") if len(row["sentence"].split()) >= 10]
+    return _tokenised(
+        Random(0).sample([r for r in rows if r["sentence"].strip()[-1] == "."], count)
+    )
+
+
+def _sst2(sources: Record, split: str) -> list[dict[str, str]]:
+    with Path(sources["data"], f"{split}.tsv").open(encoding="utf-8") as lines:
+        return list(csv.DictReader(lines, delimiter="\t", quoting=csv.QUOTE_NONE))
+
+
+def _tokenised(rows: list[dict[str, str]]) -> list[dict[str, Tensor]]:
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(DISTILBERT)
+    rows.sort(key=lambda row: len(row["sentence"]))  # for less padding
+    texts = [row["sentence"] for row in rows]
+    pieces = (texts[start : start + BATCH] for start in range(0, len(texts), BATCH))
+    return [dict(tokenizer(piece, padding=True, return_tensors="pt")) for piece in pieces]
 
 
 def distilgpt2(sources: Record) -> Benchmark:

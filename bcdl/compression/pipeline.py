@@ -12,7 +12,7 @@ from typing import NamedTuple
 from bcdl.codec.file import decode, with_check
 from bcdl.compression.budget import Encoded
 from bcdl.compression.calibrate.calibration import calibrate
-from bcdl.compression.evaluate.speed import Speed, speed_of
+from bcdl.compression.evaluate.speed import speed_of
 from bcdl.compression.finetune.polish import polish
 from bcdl.compression.finetune.recover import recover
 from bcdl.compression.finetune.retrain import retrain
@@ -27,6 +27,7 @@ from bcdl.compression.runtime import add_graph, round_by_rows
 from bcdl.errors import WorseError
 from bcdl.model import CompressedModel
 from bcdl.tasks.check import Check
+from bcdl.tasks.speed import Speed
 
 _LONG = 1000  # updates; fewer, or a calibration set's, cannot win back what error feedback gains
 

@@ -37,10 +37,12 @@ def work_of(*widths):
     return Work(macs, {name: p.shape for name, p in net.named_parameters()}, families)
 
 
-@pytest.mark.parametrize(("width", "multiple"), [(3, 1), (16, 4), (40, 8), (100, 16), (3072, 16)])
-def test_widths_that_stay_are_multiples(width, multiple):
+@pytest.mark.parametrize(
+    ("width", "kept"), [(3, [1, 2]), (12, [4, 8]), (16, [8]), (50, [8, 16, 32, 48])]
+)
+def test_widths_that_stay_are_multiples(width, kept):
     (family,) = work_of(2, width, 2).families
-    assert sorted(width - cuts(family)) == [*range(multiple, width, multiple), width]
+    assert sorted(width - cuts(family)) == [*kept, width]
 
 
 @pytest.mark.parametrize("share", [0.3, 0.5, 0.8])
@@ -60,3 +62,10 @@ def test_the_allocation_fits_and_is_near_the_best(share):
     chosen = list(allocate(work, losses, most).values())
     assert macs(chosen) <= most
     assert loss(chosen) <= 1.25 * best
+
+
+def test_a_large_last_cut_undoes_the_small_ones_that_it_made_needless():
+    work = work_of(1000, 32, 2, 32, 50)  # the first family's first cut saves nearly half
+    first, _, last = work.families
+    losses = {first: np.arange(32.0), last: np.arange(32) / 1000}
+    assert allocate(work, losses, 0.6 * work.left({})) == {first: 16, last: 0}

@@ -97,10 +97,10 @@ def test_tuning_needs_no_labels_and_wins_some_back():
 def test_a_budget_that_cannot_be_met_gives_the_nearest_and_names_what_is_fixed():
     model, x = zoo.built(zoo.encoder, 32)
     options = {"calibration": x, "weights_only": True, "allow_worse": True, "bits": 8}
-    with pytest.raises(bcdl.BcdlError, match=r"nearest is 0\.379.*self_attn\.out_proj"):
+    with pytest.raises(bcdl.BcdlError, match=r"nearest is 0\.317.*self_attn\.out_proj"):
         bcdl.compress(model, x[:2], max_compute=0.1, **options)
     with pytest.warns(UserWarning, match=r"fixes the width of .*self_attn\.out_proj"):
-        bcdl.compress(model, x[:2], max_compute=0.379, **options)
+        bcdl.compress(model, x[:2], max_compute=0.317, **options)
 
 
 @pytest.mark.parametrize(

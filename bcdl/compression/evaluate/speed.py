@@ -1,30 +1,17 @@
-"""What removing groups has gained: multiply-adds by counting, and latency by the clock."""
+"""Counts the multiply-adds of a model and of its narrowed file, and times both."""
 
 from functools import partial
 from statistics import median
 from time import perf_counter
-from typing import NamedTuple
 
 import torch
 
 from bcdl.capture.calls import Inputs, call, first_two, map_tensors, tensors_in
 from bcdl.compression.network.base import Network
 from bcdl.groups.families import structure_of
+from bcdl.tasks.speed import Speed
 
 _TURNS, _SECONDS = (3, 200), 1  # the fewest and the most, and the time that they should fill
-
-
-class Speed(NamedTuple):
-    share: float  # of the multiply-adds
-    milliseconds: tuple[float, float]  # before and after
-    where: str
-
-    def __str__(self) -> str:
-        before, after = self.milliseconds
-        return (
-            f"It keeps {self.share:.1%} of the multiply-adds. The example took {before:.3g} ms and "
-            f"now takes {after:.3g} ms, which is {before / after:.2f}x as fast ({self.where})."
-        )
 
 
 @torch.no_grad()

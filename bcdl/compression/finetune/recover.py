@@ -19,7 +19,7 @@ from bcdl.graph.weights import Weights
 
 # Values are in units of this share of their layer's root mean square, so that one rate suits all.
 _UNIT = 1e-3
-_RATE, _NORMALISED_RATE = 2.0, 50.0  # the latter with BatchNorm put back, where a graph had it
+_RATE, _NORMALISED_RATE = 2.0, 25.0  # the latter with BatchNorm put back, where a graph had it
 _WARM_UP = 20  # updates of each round, in which Adam learns the gradients' sizes
 
 

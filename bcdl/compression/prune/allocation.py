@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from math import gcd, prod
+from math import prod
 
 import numpy as np
 
 from bcdl.graph.weights import Array
 from bcdl.groups.families import Axis, Family
 
-_LANES = 16  # floats in the widest vector; a narrow layer goes in quarters instead
+_LANES = 16  # floats in the widest vector; less than one goes in halves
 
 Gone = Mapping[Family, int]
 
@@ -23,7 +23,7 @@ class Work:
         shapes: Mapping[str, Sequence[int]],
         families: Sequence[Family],
     ) -> None:
-        self.macs, self.families = macs, families
+        self.macs, self.shapes, self.families = macs, shapes, families
         # By weight and axis, the share that one group of each family takes.
         self._shares: dict[str | None, dict[Axis, dict[Family, float]]] = defaultdict(dict)
         for family in families:
@@ -45,6 +45,11 @@ class Work:
         names = [*{axis.tensor: None for axis in family.places}]
         return self.left(gone, names) - self.left({**gone, family: gone[family] + 1}, names)
 
+    def uses(self, family: Family) -> float:
+        """The multiply-adds of each of its weights, on average."""
+        names = {axis.tensor for axis in (*family.makers, *family.readers)}
+        return sum(self.macs[name] for name in names) / sum(prod(self.shapes[x]) for x in names)
+
     @property
     def least(self) -> float:
         return self.left({family: cuts(family)[-1] for family in self.families})
@@ -53,9 +58,10 @@ class Work:
 def cuts(family: Family) -> Array:
     """The numbers of groups that may go: those that leave a width which kernels run well."""
     count, width = len(family), family.width
-    lanes = min(_LANES, 2 ** max(0, (count * width).bit_length() - 3))
-    multiple = lanes // gcd(lanes, width)
-    return np.union1d(0, count - np.arange(multiple, count, multiple))
+    half = min(_LANES // 2, 2 ** max(0, (count * width).bit_length() - 2))
+    kept = np.arange(1, count)
+    lanes = np.where(kept * width < _LANES, half, _LANES)
+    return np.union1d(0, count - kept[kept * width % lanes == 0])
 
 
 def allocate(work: Work, losses: Mapping[Family, Array], most: float) -> Gone:
@@ -71,4 +77,9 @@ def allocate(work: Work, losses: Mapping[Family, Array], most: float) -> Gone:
                 prices = (loss[further] - loss[now]) / saved
                 offers.append((prices.min(), family, int(further[prices.argmin()])))
         _, family, gone[family] = min(offers, key=lambda offer: offer[0])
-    return gone
+    while True:  # a large last cut may leave room to undo earlier ones
+        before = {key: int(allowed[key][allowed[key] < n][-1]) for key, n in gone.items() if n}
+        if not (room := [key for key, n in before.items() if work.left({**gone, key: n}) <= most]):
+            return gone
+        family = max(room, key=lambda key: losses[key][gone[key]] - losses[key][before[key]])
+        gone[family] = before[family]

@@ -66,6 +66,7 @@ def summarise(job: Job, result: Result, dataset: Dataset | None) -> CompressReco
         "step": job.step,
         "chosen": result.chosen,
         "check": result.file.check,
+        "speed": result.speed,
         "notes": job.notes,
         "estimated_rates": estimated_rates(job.posteriors, dense, shrunk),
         "estimated_bits": [_float_bits(job.posteriors, shrunk, key) for key in shrunk.weights],

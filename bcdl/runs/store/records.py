@@ -22,6 +22,7 @@ from bcdl.tasks import Kind
 from bcdl.tasks.check import Check
 from bcdl.tasks.novelty import Novelty
 from bcdl.tasks.scores import Metrics, Scores
+from bcdl.tasks.speed import Speed
 from bcdl.tasks.task import Task
 
 _TaskMetrics = Annotated[  # written without the entries of other tasks
@@ -198,6 +199,7 @@ class CompressRecord(Measured):
     step: float | None = None
     chosen: str | None = None  # which of plain, calibrated and tuned it is
     check: Check | None = None
+    speed: Speed | None = None  # if groups were removed
     notes: list[str] = []
     estimated_rates: dict[str, float] = {}
     estimated_bits: list[int] = []  # of each layer's floats, in the fast rate
