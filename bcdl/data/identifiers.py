@@ -4,7 +4,6 @@ in the file, and a clock gives away the label of a run and never shows the same 
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 
 import numpy as np
 import polars as pl
@@ -29,8 +28,10 @@ _CODE = r"^\p{L}+[-_ ]?\d{3,}$"
 _FULL_NAME = r"^\p{Lu}[\p{L}.'-]*,?( \p{L}[\p{L}.'-]*){0,2} \p{Lu}[\p{L}.'-]*$"
 _DATE = (
     r"^(\d\d?[-/.]\d\d?[-/.]\d\d|\d{4}[-/.]\d\d?[-/.]\d|\d\d?:\d\d:\d\d"
+    r"|(\d\d? \w{3,9}|\w{3,9} \d\d?),? \d{4},? \d\d?:\d\d"
     r"|\d{4}-[01]\d$|(0?\d|1[012])[./](19|20)\d\d$)"
 )
+_TIME_OF_DAY = r"(?i)([0-9][0-9]?):([0-9]{2})(?::([0-9]{2}(?:[.,][0-9]+)?))?(?: ?([ap])m)?"
 _DAYS = {"date", "datum", "datetime", "day", "created", "updated", "when"}
 _TIMES = {"time", "zeit", "t", "ts", "millis", "seconds", "secs", "elapsed", "tick", "frame"}
 _MANY = 10  # different values
@@ -122,10 +123,17 @@ def _is_clock(name: str, cells: pl.Series, beside: int) -> bool:
 def _instants(cells: pl.Series) -> np.ndarray | None:
     if (numbers := _numbers(cells)) is not None:
         return numbers
-    for parse in (partial(cells.str.to_datetime, time_zone="UTC"), cells.str.to_time):
-        with suppress(pl.exceptions.PolarsError):
-            return parse().to_physical().to_numpy()
-    return None
+    with suppress(pl.exceptions.PolarsError):
+        return cells.str.to_datetime(time_zone="UTC").to_physical().to_numpy()
+    # However a date is spelled, another one is taken for the next day.
+    hours, minutes, seconds, half = cells.str.extract_groups(_TIME_OF_DAY).struct.unnest()
+    if hours.has_nulls():
+        return None
+    days, noon = cells.str.replace(_TIME_OF_DAY, "").rle_id(), half.str.to_lowercase() == "p"
+    hours = hours.cast(int)
+    hours = (hours % 12 + 12 * noon.cast(int)).fill_null(hours) + 24 * days.cast(int)
+    seconds = seconds.fill_null("0").str.replace(",", ".").cast(float)
+    return (3600 * hours + 60 * minutes.cast(int) + seconds).to_numpy()
 
 
 def _numbers(cells: pl.Series) -> np.ndarray | None:

@@ -18,6 +18,12 @@ CLOCKS = {
     "in words": lambda take, n: (START + timedelta(minutes=take, seconds=n / 4)).isoformat(
         " ", "milliseconds"
     ),
+    "past noon": lambda take, n: (
+        (START + timedelta(hours=take, seconds=n - 20))
+        .strftime("%m/%d/%Y %I:%M:%S %p")
+        .replace("05/01", "05/13")
+    ),
+    "with the month's name": lambda take, n: f"{13 + take // 6} May 2024 9:{5 * take:02}:{n:02}",
     "of the day": lambda take, n: f"09:{take:02}:{n // 2:02}",
 }
 
