@@ -159,3 +159,10 @@ def test_a_file_that_is_close_but_whose_integer_c_misses_it_is_an_error():
     assert raised.value.model.check.verdict == "close"
     with pytest.warns(UserWarning, match="integer C is much worse"):
         assert bcdl.compress(net, x, allow_worse=True, **options).check.verdict == "close"
+
+
+def test_for_integer_c_max_compute_leaves_any_even_width():
+    net, x = nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 3)), torch.randn(80, 8)
+    options = {"max_compute": 0.66, "bits": 8, "allow_worse": True}
+    small = bcdl.compress(net, x, calibration=x, optimize="speed", **options)
+    assert len(small.program.layers[0].weights.values) == 42

@@ -22,8 +22,9 @@ class Work:
         macs: Mapping[str | None, int],
         shapes: Mapping[str, Sequence[int]],
         families: Sequence[Family],
+        lanes: int | None = None,
     ) -> None:
-        self.macs, self.shapes, self.families = macs, shapes, families
+        self.macs, self.shapes, self.families, self.lanes = macs, shapes, families, lanes
         # By weight and axis, the share that one group of each family takes.
         self._shares: dict[str | None, dict[Axis, dict[Family, float]]] = defaultdict(dict)
         for family in families:
@@ -52,22 +53,22 @@ class Work:
 
     @property
     def least(self) -> float:
-        return self.left({family: cuts(family)[-1] for family in self.families})
+        return self.left({family: cuts(family, self.lanes)[-1] for family in self.families})
 
 
-def cuts(family: Family) -> Array:
+def cuts(family: Family, lanes: int | None = None) -> Array:
     """The numbers of groups that may go: those that leave a width which kernels run well."""
     count, width = len(family), family.width
     half = min(_LANES // 2, 2 ** max(0, (count * width).bit_length() - 2))
     kept = np.arange(1, count)
-    lanes = np.where(kept * width < _LANES, half, _LANES)
-    return np.union1d(0, count - kept[kept * width % lanes == 0])
+    multiples = lanes or np.where(kept * width < _LANES, half, _LANES)
+    return np.union1d(0, count - kept[kept * width % multiples == 0])
 
 
 def allocate(work: Work, losses: Mapping[Family, Array], most: float) -> Gone:
     """Always takes the cut with the least loss for what it saves, across all layers. It looks
     ahead, as a later group may be cheaper, and a saving past the budget does not count."""
-    gone, allowed = dict.fromkeys(losses, 0), {family: cuts(family) for family in losses}
+    gone, allowed = dict.fromkeys(losses, 0), {each: cuts(each, work.lanes) for each in losses}
     while (excess := work.left(gone) - most) > 0:
         offers = []
         for family, loss in losses.items():

@@ -17,11 +17,13 @@ from bcdl.compression.network.module import ModuleNetwork
 from bcdl.compression.prune.allocation import Work, allocate
 from bcdl.compression.prune.surgery import Surgery
 from bcdl.errors import BcdlError, require
+from bcdl.graph.program import Build
 from bcdl.groups.families import Axis, Family, Removal, stored_tensors, structure_of
 from bcdl.groups.proof import Proof, is_same
 from bcdl.progress import progress
 
 _NAMED = 4  # of the families that are left
+_PAIR = 2  # integer C multiplies no more channels at once
 
 
 def remove_groups(job: Job, network: Network) -> Network:
@@ -62,7 +64,9 @@ class _Groups:
         else:  # a graph's ops know how to lose channels
             self.families = list(filter(self._shrinks, known))
         self.left = [each.name for each in families if each not in self.families]
-        self.work = Work(macs, {name: x.shape for name, x in stored.items()}, self.families)
+        shapes = {name: x.shape for name, x in stored.items()}
+        lanes = _PAIR if job.settings.build != Build() else None
+        self.work = Work(macs, shapes, self.families, lanes)
 
     def within(self, share: float, network: Network) -> tuple[Network, Removal]:
         """The network, masked and refitted, and the groups that it does without."""
