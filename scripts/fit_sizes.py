@@ -41,6 +41,9 @@ def programs(seeds: int) -> Iterator[tuple[Program, int]]:
             yield from [(usual.optimized(optimize), USUAL_WEIGHT), (odd.optimized(optimize), 1)]
             if optimize == "speed" or seed // 2 % 2 == 0:
                 yield nets.built(branching, optimize, share), 2
+    for seed in range(seeds // 8):
+        for optimize in sizes.CORES:
+            yield nets.built(nets.residual_net(seed), optimize, 0.4 + seed % 4 / 10), USUAL_WEIGHT
 
 
 def sample(program: Program, weight: int, counts: bool) -> Sample:

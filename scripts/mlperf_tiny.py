@@ -79,7 +79,7 @@ def in_litert(path: Path, x: Array) -> Array:
 def report(name: str, arguments: argparse.Namespace) -> None:
     path, kept = arguments.models / f"{ROWS[name].file}.tflite", arguments.out / f"{name}.bcdl"
     net = bcdl.read_model(path)
-    if name.startswith("resnet8"):
+    if name == "resnet8":
         data = np.load(arguments.cifar10)
         train, test = data["x_train"][:CALIBRATION].astype(np.float32), data["x_test"]
     else:
@@ -91,7 +91,7 @@ def report(name: str, arguments: argparse.Namespace) -> None:
     model = bcdl.load(kept)
     twin = model.to_integer().twin
     found = twin.predict(test)
-    if name.startswith("resnet8"):
+    if name == "resnet8":
         quality = f"{np.mean(found.argmax(1) == data['y_test'].ravel()):.2%}"
     else:
         exact = net(torch.tensor(test)).detach().numpy()

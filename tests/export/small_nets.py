@@ -186,6 +186,25 @@ def branching_net(seed):
     return measured(b.program())
 
 
+def residual_net(seed):
+    """Three stages of any widths, as a pruned ResNet has. In little RAM it takes many patches."""
+    b = Builder(Signature((32, 32, 3), "channels_last", pixels=True), seed)
+    weights = {"largest": 7, "density": b.rng.choice([0.6, 1]), "row_steps": True}
+
+    def conv(x, outputs, side=3, stride=1):
+        geometry = {"stride": (stride, stride), "padding": ((side // 2, side // 2),) * 2}
+        return b.conv(x, int(outputs), (side, side), weights=weights, **geometry)
+
+    x = b.relu(conv(b.scale_pixels(), b.rng.integers(6, 17)))
+    for stage in range(3):
+        inner, outer = b.rng.integers(6, 12, 2) * (1 + stage)
+        y = b.relu(conv(x, inner, 3, 1 + bool(stage)))
+        y, x = (conv(y, outer), conv(x, outer, 1, 2)) if stage else (conv(y, b.shape(x)[0]), x)
+        x = b.relu(b.add(ops.Add(), x, y))
+    b.dense(b.flatten(b.add(ops.Pool("average", (8, 8), (8, 8)), x)), 10)
+    return measured(b.program())
+
+
 def built(program, optimize="size", share=None):
     """With a limit on RAM of this share of what it would take."""
     program = program.optimized(optimize)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from programs import Builder
-from small_nets import branching_net, built, examples, measured, small_net
+from small_nets import branching_net, built, examples, measured, residual_net, small_net
 from test_integer_c import hard_inputs, in_c
 from test_integer_targets import SELF_TEST, linked, needs, on_avr, script
 
@@ -126,7 +126,7 @@ def test_every_way_to_cut_a_net_gives_its_bits():
         inputs = twin.quantize(examples(program, 2))
         expected = twin.predict_int(inputs)
         cuts = (
-            patched(twin.steps, end, count) for end in chains(twin.steps) for count in (2, 3, 5)
+            patched(twin.steps, end, count) for end in chains(twin.steps) for count in (2, 3, 5, 9)
         )
         for steps in filter(None, cuts):
             np.testing.assert_array_equal(replace(twin, steps=steps).predict_int(inputs), expected)
@@ -149,6 +149,17 @@ def test_quick_c_gives_the_bits_of_the_twin(seed, tmp_path):
 @pytest.mark.parametrize("seed", [1000, 1001])  # neither was fitted to
 def test_quick_c_takes_less_than_is_printed_on_both_cores(seed, core, tmp_path):
     firmware = Firmware(built(branching_net(seed), "speed", (None, 0.8)[seed % 2]))
+    figures = linked(firmware, tmp_path, core)
+    assert figures.flash <= firmware.flash
+    assert figures.ram <= firmware.ram
+
+
+@pytest.mark.slow
+@needs("arm-none-eabi-gcc")
+@pytest.mark.parametrize(("optimize", "core"), [("size", "cortex-m0"), ("speed", "cortex-m4")])
+def test_many_patches_take_less_than_is_printed(optimize, core, tmp_path):
+    firmware = Firmware(built(residual_net(1000), optimize, 0.5))
+    assert len(firmware.layout.calls) > 40
     figures = linked(firmware, tmp_path, core)
     assert figures.flash <= firmware.flash
     assert figures.ram <= firmware.ram

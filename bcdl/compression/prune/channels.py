@@ -21,16 +21,20 @@ from bcdl.graph.ranges import with_ranges
 from bcdl.graph.weights import Weights
 from bcdl.progress import progress
 
+_BYTE = 127  # the largest weight that fits one
+
 Rows = frozenset[tuple[int, int]]  # each is a layer's node, and a row of its weights
 
 
 def narrow(job: Job, network: Network) -> Network:
     """All at once, for a file that is not retrained."""
     quantizer, limits = Quantizer(job.posteriors, network, None), job.budget.limits
-    steps = quantizer.deviation_steps(0)  # RAM depends on the shapes, so any rounding serves
-    return narrowed(
-        network, limits.most["max_ram"], limits, lambda each: rounded(quantizer.scaled(steps, each))
-    )
+    steps = quantizer.deviation_steps(0)  # RAM depends on the shapes, so any fine rounding serves
+
+    def rounding(each: Network) -> Network:
+        return rounded(quantizer.scaled(steps, each, max(job.limit, _BYTE)))
+
+    return narrowed(network, limits.most["max_ram"], limits, rounding)
 
 
 def narrowed(

@@ -15,7 +15,6 @@ from bcdl.export.footprint import narrowest
 from bcdl.export.integer.cells import SHORT, WORD
 from bcdl.export.integer.layer import NO_POOL, Layer
 from bcdl.export.integer.loops import is_ragged
-from bcdl.export.integer.steps import Step
 from bcdl.graph.ops import Shape
 from bcdl.graph.weights import Array
 
@@ -60,13 +59,12 @@ class Block(Layer):
     effort: int = field(default=1, kw_only=True)  # the fewest decoded rows in a block
 
     @classmethod
-    def of(cls, layer: Step, plain: bool = False) -> "Block":
-        return cls(**{each.name: getattr(layer, each.name) for each in fields(layer)}, plain=plain)
+    def of(cls, layer: Layer, effort: int, plain: bool = False) -> "Block":
+        same = {each.name: getattr(layer, each.name) for each in fields(layer)}
+        return cls(**same, plain=plain, effort=effort)
 
     @staticmethod
-    def suits(layer: Step) -> bool:
-        if not isinstance(layer, Layer):
-            return False
+    def suits(layer: Layer) -> bool:
         cells = np.array(layer.sources[0].limits) * layer.spacing - layer.zero
         numbers = np.r_[cells, np.abs(layer.conv.weights.values).max()]
         return not is_ragged(layer) and bool((numbers.astype(SHORT) == numbers).all())
@@ -129,6 +127,7 @@ class Block(Layer):
         """Layers with equal ones share them."""
         conv, columns, kind = self.conv, self.columns, self.target.kind
         down, across = map(any, conv.padding)
+        down |= bool(self.pitch) and conv.kernel[0] > 1  # so that all patches share one function
         taps = conv.weights.values.shape[1:]
         geometry = self.grid.pitches, conv.dilation, (down, across), self.grid.shape[2] * across
         pooled = self.pool != NO_POOL

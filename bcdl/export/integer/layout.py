@@ -12,6 +12,7 @@ from bcdl.export.integer.blocks import Block
 from bcdl.export.integer.cells import WORD
 from bcdl.export.integer.layer import Layer
 from bcdl.export.integer.loops import loop_of, pool_of, row_of
+from bcdl.export.integer.patches import Move
 from bcdl.export.integer.steps import Step
 from bcdl.export.integer.stream import Streams
 from bcdl.export.memory import Buffer
@@ -112,6 +113,10 @@ def _kind(step: Step) -> str:
     return "block" if isinstance(step, Block) else type(step).__name__.lower()
 
 
+def _is_patch(step: Step) -> bool:
+    return isinstance(step, Move | Layer) and bool(step.pitch)
+
+
 class Layout:
     def __init__(self, steps: Sequence[Step], streams: Streams, optimize: Optimize) -> None:
         self.optimize, self.memory = optimize, memory.arrange(*_demands(steps))
@@ -121,7 +126,7 @@ class Layout:
             alike = (x for x in layers if x.rescale is layer.rescale and x.shape == layer.shape)
             layers[layer] = min(map(layers.__getitem__, alike))
         self.stream, coded = streams.joined(layers)
-        self.is_patched = any(layer.pitch for layer in layers)
+        self.is_patched = any(map(_is_patch, layers))
         blocks = [layer for layer in layers if isinstance(layer, Block)]
         tiles = {x: x.tile(room) for x, room in layers.items() if not isinstance(x, Block)}
         rows = [coded[layer] | row_of(layer, tile) for layer, tile in tiles.items()]
@@ -162,8 +167,26 @@ class Layout:
             room = layers[step] if isinstance(step, Layer) else room
             self.calls.append(Call(step, kind, number, arguments, room))
 
+        # Patches take many calls, and numbers in a script take a third of the flash that code does.
+        self.scripted = [call for call in self.calls if _is_patch(call.step)]
+        lines = (n for call in self.scripted for n in self._line(call, free[call.step].start))
+        self.script = narrowest(np.fromiter(lines, int))
+
+    def _line(self, call: Call, work: int) -> list[int]:
+        step = call.step
+        x, *others = map(self._offset, step.sources, step.starts)
+        y = self._offset(step.target, step.at)
+        if isinstance(step, Move):
+            (runs, length), cell = step.grid.shape, step.target.kind.itemsize
+            return [0, x, y, runs, length * cell, step.grid.pitches[0] * cell, step.pitch * cell]
+        row = call.number + len(self.table.rows) * isinstance(step, Block)
+        return [1 + row, x, y, work, 1 + others[0] if others else 0]
+
+    def _offset(self, buffer: Buffer, cell: int) -> int:
+        """In bytes of the scratch. The input counts on from its end."""
+        return self.memory.offsets.get(buffer, self.memory.size) + cell * buffer.kind.itemsize
+
     def _pointer(self, buffer: Buffer, cell: int, qualifier: str = "") -> str:
         if buffer.name:
             return f"({qualifier}void *)({buffer.name} + {cell})"
-        offset = self.memory.offsets[buffer] + cell * buffer.kind.itemsize
-        return f"({qualifier}void *)(memory + {offset})"
+        return f"({qualifier}void *)(memory + {self._offset(buffer, cell)})"

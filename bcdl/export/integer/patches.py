@@ -79,10 +79,14 @@ class _Patch:
         self.makers = {layer.target: layer for layer in layers[:-1]}
         self.held, self.new = {layers[-1]: band}, dict[Layer, range]()
         for layer in reversed(layers):
-            held = self.held[layer]
+            # Early layers run ahead, so in the last patches they may have nothing left to make.
+            wanted = self.held.get(layer, range(made[layer], 0))
+            held = self.held[layer] = range(wanted.start, max(wanted.stop, made[layer]))
             new = self.new[layer] = range(max(held.start, made[layer]), held.stop)
-            self.is_sound &= bool(new) and bool(self._reads(layer)[0])
             made[layer] = held.stop
+            if not new:
+                continue
+            self.is_sound &= bool(self._reads(layer)[0])
             for source, read in zip(layer.sources, (self._reads(layer)[0], new), strict=False):
                 if maker := self.makers.get(source):
                     other = self.held.get(maker, read)
@@ -118,7 +122,8 @@ class _Patch:
             y = buffers[layer] = replace(layer.target, size=channels * pitch)
             if at:
                 steps.append(Move((kept[layer],), y, 0, Grid(0, (channels, at), (at, 1)), pitch))
-            steps.append(self._cut(layer, buffers, y, at, pitch))
+            if self.new[layer]:
+                steps.append(self._cut(layer, buffers, y, at, pitch))
             if following and (shared := (held.stop - following.held[layer].start) * line) > 0:
                 kept[layer] = replace(y, size=channels * shared)
                 grid = Grid(len(held) * line - shared, (channels, shared), (pitch, 1))

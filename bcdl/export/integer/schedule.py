@@ -1,9 +1,11 @@
 """Choosing how a plan runs: which layers in blocks, and which patch by patch. No choice changes
 a bit of the outputs."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
+from itertools import product
 from math import inf
 from typing import NamedTuple
 
@@ -25,85 +27,105 @@ _CODE_BYTES = 3000  # roughly
 _DOUBT = 1.25  # the factor by which the estimates of one layer's time may be off
 _SUMS = 16  # in a sparse layer's tile, for each unit of effort
 
+Cut = tuple[int, int]  # where the patched steps end, and the number of patches
+
 
 def scheduled(steps: list[Step], build: Build) -> Layout:
     """The quickest that fits `max_ram`, or else the one that comes nearest."""
-    streams = Streams()
+    streams, most = Streams(), build.max_ram or inf
     efforts = [*_EFFORTS * (build.optimize == "speed"), 0]
-    way_at = cache(lambda effort: _quickened(steps, effort, streams) if effort else steps)
-    whole = best = Layout(way_at(efforts[0]), streams, build.optimize)
-    most = build.max_ram or inf
+    laid = partial(Layout, streams=streams, optimize=build.optimize)
+    way_at = cache(lambda effort: _quickened(steps, effort, streams))
+    whole = best = laid(way_at(efforts[0]))
     stack = sizes.ram(whole) - whole.memory.size
     if sizes.ram(whole) <= most:
         return whole
 
     def pays(layout: Layout) -> bool:
-        """Where flash is short too, it must save more than it costs."""
-        saved = sizes.ram(whole) - sizes.ram(layout)
-        return not build.max_flash or sizes.flash(layout) - sizes.flash(whole) < saved
+        """Where flash is short too, it must save more than its code and tables cost."""
+        before, after = (sizes.flash(each) - each.weight_bytes for each in (whole, layout))
+        return not build.max_flash or after - before < sizes.ram(whole) - sizes.ram(layout)
+
+    def fits(layout: Layout) -> bool:
+        return sizes.ram(layout) <= most and pays(layout)
 
     tried = []
-    for way in _in_order([*map(way_at, efforts)]):
+    for effort, cut in _in_order(efforts, chains(steps)):
+        if not (way := patched(way_at(effort), *cut) if cut else way_at(effort)):
+            continue
         tried.append((least := max(needs(way)), way))
-        if least + stack <= most:
-            layout = Layout(way, streams, build.optimize)
-            if sizes.ram(layout) <= most and pays(layout):
-                return layout
+        if least + stack <= most and fits(layout := laid(way)):
+            if effort and cut and (sparse := patched(steps, *cut)):  # each patch decodes again
+                other = laid(_quickened(sparse, effort, streams, layout.memory.size))
+                return other if fits(other) else layout
+            return layout
     for least, way in sorted(tried, key=lambda each: each[0]):
         if least + stack >= sizes.ram(best):
             break
-        layout = Layout(way, streams, build.optimize)
+        layout = laid(way)
         best = layout if sizes.ram(layout) < sizes.ram(best) and pays(layout) else best
     return best
 
 
-def _in_order(ways: list[list[Step]]) -> Iterator[list[Step]]:
+def _in_order(efforts: list[int], ends: list[int]) -> Iterator[tuple[int, Cut | None]]:
     """Patches take flash, so blocks are halved twice before there are any, and once with them."""
-    yield from ways[1:3]
-    cuts = [(end, count) for end in chains(ways[0]) for count in _PATCHES]
-    for way in ways[1:] or ways:
-        yield way
-        yield from filter(None, (patched(way, *cut) for cut in sorted(cuts, key=_steps)))
-
-
-def _steps(cut: tuple[int, int]) -> int:
-    return cut[0] * (cut[1] - 1)
-
-
-def _quickened(steps: list[Step], effort: int, streams: Streams) -> list[Step]:
-    """Each in the form that takes the least of the whole's time and flash, added up as shares."""
-    options = [_options(step, effort) for step in steps]
-    held = np.array(needs(steps)) - [step.work for step in steps]
-    rooms = max(held + [forms[-1].work for forms in options]) - held
-    priced = [_priced(*each, streams) for each in zip(options, rooms.tolist(), strict=True)]
-    time = sum(min(form.time for form in forms) for forms in priced)
-    flash = sum(min(form.flash for form in forms) for forms in priced) + _CODE_BYTES
-    return [min(forms, key=lambda x: x.time / time + x.flash / flash).step for forms in priced]
-
-
-def _options(step: Step, effort: int) -> list[Step]:
-    """The sparse form comes first."""
-    if not isinstance(step, Layer):
-        return [step]
-    blocks = [Block.of(step, plain) for plain in (False, True)] if Block.suits(step) else []
-    blocks = [Stencil.of(step)] if Stencil.suits(step) else blocks
-    return [replace(step, least_sums=_SUMS * effort), *(replace(x, effort=effort) for x in blocks)]
+    yield from ((effort, None) for effort in efforts[1:3])
+    cuts = sorted(product(ends, _PATCHES), key=lambda cut: cut[0] * (cut[1] - 1))
+    yield from product(efforts[1:] or efforts, [None, *cuts])
 
 
 class _Form(NamedTuple):
-    step: Step
+    """Of a layer, in all its patches."""
+
+    steps: list[Layer]
     time: float  # on a Cortex-M4
     flash: float
 
 
-def _priced(options: list[Step], room: int, streams: Streams) -> list[_Form]:
+def _quickened(steps: list[Step], effort: int, streams: Streams, size: int = 0) -> list[Step]:
+    """Each layer in the form that takes the least of the whole's time and flash, added up as
+    shares. `size` is that of the scratch, if it is known."""
+    if not effort:
+        return steps
+    held = dict(zip(steps, np.array(needs(steps)) - [step.work for step in steps], strict=True))
+    patches = defaultdict(list)
+    for step in steps:
+        if isinstance(step, Layer):
+            patches[step.rescale].append(step)
+    options = [(layers, _options(layers, effort)) for layers in patches.values()]
+    size = size or max(held[layer] + forms[-1][0].work for (layer, *_), forms in options)
+    priced = [
+        _priced(forms, int(size - max(map(held.__getitem__, layers))), streams)
+        for layers, forms in options
+    ]
+    time = sum(min(form.time for form in forms) for forms in priced)
+    flash = sum(min(form.flash for form in forms) for forms in priced) + _CODE_BYTES
+    chosen: dict[Step, Step] = {}
+    for (layers, _), forms in zip(options, priced, strict=True):
+        best = min(forms, key=lambda form: form.time / time + form.flash / flash)
+        chosen |= zip(layers, best.steps, strict=True)
+    return [chosen.get(step, step) for step in steps]
+
+
+def _options(layers: list[Layer], effort: int) -> list[list[Layer]]:
+    """The sparse form comes first."""
+    forms = [[replace(layer, least_sums=_SUMS * effort) for layer in layers]]
+    if all(map(Stencil.suits, layers)):
+        forms.append([Stencil.of(layer, effort) for layer in layers])
+    elif all(map(Block.suits, layers)):
+        forms += [[Block.of(x, effort, plain) for x in layers] for plain in (False, True)]
+    return forms
+
+
+def _priced(options: list[list[Layer]], room: int, streams: Streams) -> list[_Form]:
     """Those that slow neither core down."""
     forms, slowest = [], None
-    for form in options:
-        times = instructions.of_step(form, max(room, form.work))
-        slowest = slowest or times
-        flash = len(streams.coded(form).bits) / 8 if isinstance(form, Layer) else 0
-        flash += form.stored.nbytes if isinstance(form, Block) else 0
+    for layers in options:
+        times: Counter[str] = Counter()
+        for layer in layers:
+            times.update(instructions.of_step(layer, max(room, layer.work)))
+        slowest, flash = slowest or times, len(streams.coded(layer).bits) / 8
+        flash += layer.stored.nbytes if isinstance(layer, Block) else 0
         if all(times[core] <= _DOUBT * slowest[core] for core in times):
-            forms.append(_Form(form, times["cortex-m4"], flash))
+            forms.append(_Form(layers, times["cortex-m4"], flash))
     return forms

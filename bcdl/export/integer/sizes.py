@@ -24,7 +24,7 @@ CORES = {"size": ["cortex-m0"], "speed": ["cortex-m0", "cortex-m4"]}
 _POINTER = 4
 _NEAR = 256  # a larger number takes more than one instruction to load
 # A byte is added for so many, for nets unlike those of the fit. At -O2 they differ more.
-_SPARE = {"size": {"code": 25, "stack": 14}, "speed": {"code": 12, "stack": 2}}
+_SPARE = {"size": {"code": 25, "stack": 14}, "speed": {"code": 12, "stack": 6}}
 
 
 def flash(layout: Layout) -> int:
@@ -42,7 +42,12 @@ def _bytes(layout: Layout, part: str, pieces: Counter[str]) -> int:
 
 def arrays(layout: Layout) -> list[int]:
     """The bytes of each table."""
-    found = [layout.stream.nbytes, _table(layout.table), _table(layout.blocks)]
+    found = [
+        layout.stream.nbytes,
+        layout.script.nbytes,
+        _table(layout.table),
+        _table(layout.blocks),
+    ]
     for step in (call.step for call in layout.calls):
         match step:
             case Lookup():
@@ -61,9 +66,9 @@ def _table(table: Table) -> int:
 
 
 def code_pieces(layout: Layout) -> Counter[str]:
-    pieces = Counter(call.kind for call in layout.calls)
-    pieces["far scratch"] = len(layout.calls) * (layout.memory.size >= _NEAR)
-    pieces["moves"] = "move" in pieces
+    pieces = Counter(x.kind for x in layout.calls) - Counter(x.kind for x in layout.scripted)
+    pieces["far scratch"] = pieces.total() * (layout.memory.size >= _NEAR)
+    pieces["patches"] = layout.is_patched
     pieces["blend"] = sum(isinstance(x.step, Resample) and x.step.blends for x in layout.calls)
     return pieces + _of_layers(layout) + _of_blocks(layout)
 
@@ -137,10 +142,9 @@ def _of_blocks(layout: Layout) -> Counter[str]:
 def stack_pieces(layout: Layout) -> Counter[str]:
     """Functions take turns on the stack, so only their kinds count, and not their number."""
     pieces = code_pieces(layout)
-    slides = (x for x in layout.blocks.shared.get("multiply", ()) if isinstance(x, Slide))
-    spilled = Counter({"spilled tap": max((len(x.places) for x in slides), default=0)})
-    # A compiler keeps the addresses that patches use again and again.
-    addresses = Counter(x for call in layout.calls for x in (*call.arguments, call[1:3]))
-    spilled["kept address"] = sum(n > 1 for n in addresses.values()) * layout.is_patched
+    if layout.optimize == "speed":  # its frames vary too much for a finer fit to hold
+        slides = (x for x in layout.blocks.shared.get("multiply", ()) if isinstance(x, Slide))
+        taps = max((len(slide.places) for slide in slides), default=0)
+        return Counter({"frames": 1, "patches": pieces["patches"], "spilled tap": taps})
     leaves = () if pieces["tiles"] else ("loop", "uint8 product", "int16 product")  # push nothing
-    return Counter(piece for piece in +pieces if piece not in leaves) + spilled
+    return Counter(piece for piece in +pieces if piece not in leaves)

@@ -12,7 +12,6 @@ import numpy as np
 from bcdl.export.integer.blocks import Block, Finish, padded
 from bcdl.export.integer.cells import SHORT
 from bcdl.export.integer.layer import NO_POOL, Layer
-from bcdl.export.integer.steps import Step
 from bcdl.graph.ops import Shape
 from bcdl.graph.weights import Array
 
@@ -42,13 +41,11 @@ class Slide(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Stencil(Block):
     @staticmethod
-    def suits(layer: Step) -> bool:
-        if not (isinstance(layer, Layer) and Block.suits(layer)):
-            return False
+    def suits(layer: Layer) -> bool:
         conv = layer.conv
         depthwise = conv.groups == layer.shape[0] and conv.weights.values.shape[1] == 1
         slides = prod(conv.kernel) <= _MOST_TAPS and prod(layer.shape[1:]) > 1
-        return depthwise and slides and layer.pool == NO_POOL
+        return depthwise and slides and layer.pool == NO_POOL and Block.suits(layer)
 
     @cached_property
     def matrix(self) -> Array:
