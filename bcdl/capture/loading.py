@@ -12,7 +12,7 @@ from bcdl.capture.state import dtype_of, shape_of, tensors_of
 from bcdl.codec.state import FLOATS, State
 from bcdl.codec.widths import Widths
 from bcdl.errors import require
-from bcdl.groups.narrowing import narrow, require_same_versions
+from bcdl.groups.narrowing import narrow, remember, remembered, require_same_versions
 
 _REMEDY = "Build the model as it was when it was compressed"
 
@@ -24,6 +24,7 @@ def load_into(state: State, model: nn.Module) -> None:
     with narrow(model, widths) as undo:
         _load(state, model)
         undo.pop_all()
+    remember(model, widths)
 
 
 def _load(state: State, model: nn.Module) -> None:
@@ -33,6 +34,8 @@ def _load(state: State, model: nn.Module) -> None:
     for prefix, part in _hugging_face_parts(model):
         given = _renamed(given, prefix, part)
         remedy = f"{_REMEDY}, with that major version of transformers, which renames tensors."
+    if remembered(model).kept:
+        remedy = "Another file has narrowed this model. Load this one into a new model."
     _require_fit(given, held, remedy)
     _require_rest_built(model, held)
     if hollow := any(tensor.is_meta for tensor in held.values()):

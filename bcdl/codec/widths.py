@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import starmap, zip_longest
 from typing import Annotated, Self
 
 import numpy as np
@@ -48,9 +49,28 @@ class Widths(BaseModel, frozen=True):
         return {1 - n if layer.transposed else n: mask for n, mask in masks}
 
     def narrow(self, state: State) -> State:
-        """Of a state that has its full shapes."""
-        told = {**state.attachments, _FILE: self.model_dump_json(exclude_defaults=True).encode()}
-        return replace(self.resized(state, np.compress), attachments=told)
+        """Of a state that has the shapes before this removal."""
+        return self.after(Widths.of(state)).attached_to(self.resized(state, np.compress))
+
+    def attached_to(self, state: State) -> State:
+        told = {_FILE: self.model_dump_json(exclude_defaults=True).encode()} if self.kept else {}
+        return replace(state, attachments={**state.attachments, **told})
+
+    def after(self, earlier: "Widths") -> "Widths":
+        """Both removals as one."""
+
+        def both(first: str | None, second: str | None) -> str:
+            if not (first and second):
+                return first or second or ""
+            bits = iter(second)
+            return "".join(next(bits) if bit == "1" else bit for bit in first)
+
+        kept, counts = dict(earlier.kept), dict(earlier.counts)
+        for name, axes in self.kept.items():
+            kept[name] = list(starmap(both, zip_longest(kept.get(name, ()), axes)))
+        for place, (old, new) in self.counts.items():
+            counts[place] = counts.get(place, (old,))[0], new
+        return Widths(kept=kept, counts=counts, versions=earlier.versions | self.versions)
 
     def resized(self, state: State, change: Callable[[Array, Array, int], Array]) -> State:
         """`change` gets a mask, an array and the axis."""

@@ -37,6 +37,7 @@ from bcdl.errors import BcdlError, require
 from bcdl.export.ort import require_onnx
 from bcdl.graph.limits import MAX_MAGNITUDE
 from bcdl.graph.program import Build, Signature
+from bcdl.groups.narrowing import remembered
 from bcdl.methods.convert import freeze, frozen_copy
 
 _USUAL_SAMPLE = 10_000  # examples that the usual range of inputs is measured on
@@ -127,7 +128,8 @@ class Job:
         dense: Network
         if settings.weights_only:
             dense = ModuleNetwork.of(frozen)
-            dense = dense.with_stored(replace(dense.state, attachments=attachments or {}))
+            state = replace(dense.state, attachments=attachments or {})
+            dense = dense.with_stored(remembered(frozen).attached_to(state))
             dense = for_gguf(dense) if settings.runtime == "gguf" else dense
         else:
             dense = _graph(original, example, signature, data, settings.build)

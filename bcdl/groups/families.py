@@ -2,7 +2,8 @@
 *family* is the groups that lie in the same tensors, such as the heads of one attention layer."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from posixpath import commonpath
 from typing import Any, NamedTuple
@@ -65,6 +66,7 @@ Removal = Mapping[Family, Iterable[int]]  # the groups that go
 class Structure(NamedTuple):
     families: list[Family]
     macs: dict[str | None, int]  # of each weight, and under None of computed ones
+    unused: list[str]  # the stored tensors that the run did not reach
 
 
 def stored_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -74,14 +76,25 @@ def stored_tensors(module: nn.Module) -> dict[str, Tensor]:
     return {name: x for name, x in reversed(first.values()) if x.is_floating_point()}
 
 
+@contextmanager
+def _unfused() -> Iterator[None]:
+    """Attention and recurrent layers run as plain products."""
+    with ExitStack() as stack:
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        for backend in (torch.backends.mkldnn, torch.backends.cudnn):
+            stack.callback(setattr, backend, "enabled", backend.enabled)
+            backend.enabled = False  # type: ignore[attr-defined]
+        yield
+
+
 @torch.no_grad()
 def structure_of(module: nn.Module, run: Run) -> Structure:
     stored = stored_tensors(module)
     labels = Labels(stored)
-    # Fused attention hides its ops. So does torch's fused encoder layer, which any mode turns off.
+    # Fused kernels hide their ops. So does torch's fused encoder layer, which any mode turns off.
     plain = Intercept(lambda function, args, kwargs: function(*args, **kwargs))
     try:
-        with sdpa_kernel(SDPBackend.MATH), plain, Dispatch(labels.watch):
+        with _unfused(), plain, Dispatch(labels.watch):
             outputs = run()
     except Exception as error:
         raise BcdlError(
@@ -107,4 +120,4 @@ def structure_of(module: nn.Module, run: Run) -> Structure:
         )
         if len(members) > 1 and makers and readers:
             families.append(Family(places, makers, readers))
-    return Structure(families, dict(labels.macs))
+    return Structure(families, dict(labels.macs), [x for x in stored if x not in labels.used])

@@ -40,6 +40,7 @@ class Labels:
         self.first: dict[tuple[str, int], int] = {}
         self.made, self.read = set[int](), set[int]()  # by the rows and columns of layers
         self.macs = Counter[str | None]()  # by weight, or None if that is computed
+        self.used = set[str | None]()  # the stored tensors that reached an op
         self._parents = [NONE, FIXED]  # a forest, with a tree for each set of joined labels
         self._shadows = WeakTensorKeyDictionary()
         for name, tensor in stored.items():
@@ -69,6 +70,7 @@ class Labels:
         name = op.overloadpacket.__name__
         if not (outputs and any(map(self._shadows.get, inputs))) or name.startswith("new_"):
             return result
+        self.used.update(each.name for each in map(self._shadows.get, inputs) if each)
         shadows: Sequence[Shadow | None]
         try:
             if op.is_view or name in _MOVES:
@@ -114,6 +116,9 @@ class Labels:
         if name in ("mm", "bmm", "addmm", "baddbmm"):
             *bias, a, b = inputs
             return self._joined(self._product(a, b, y), *map(self._plane, bias))
+        if "grouped_mm" in name:  # routed experts: they count, but have no rule
+            self.macs[self._name(inputs[1])] += y.numel() * inputs[0].shape[-1]
+            raise NotImplementedError(name)
         if name == "convolution":
             return self._convolved(given, y)
         if name == "embedding":

@@ -10,6 +10,9 @@ from torch import Tensor, nn
 
 from bcdl.codec.widths import Widths
 from bcdl.errors import require
+from bcdl.groups.families import stored_tensors
+
+_RECORD = "_bcdl_widths"
 
 # The attributes in which layers repeat the length of an axis of their tensors.
 _LENGTHS = {
@@ -51,6 +54,29 @@ def narrow(module: nn.Module, widths: Widths) -> ExitStack:
             ):
                 put(modules[path], name, new)
         return undo.pop_all()
+
+
+def remember(module: nn.Module, widths: Widths) -> None:
+    """As plain data, so that the module is copied and pickled without bcdl."""
+    if widths.kept:
+        vars(module)[_RECORD] = widths.model_dump()
+
+
+def remembered(module: nn.Module) -> Widths:
+    """What `load_into` has removed from it or its parts, less any layer that was since replaced."""
+    held, found = stored_tensors(module), Widths()
+    for path, part in module.named_modules():
+        own = Widths(**vars(part).get(_RECORD, {}))
+        prefix = f"{path}." * bool(path)
+        for name, axes in own.kept.items():
+            shape = held[prefix + name].shape if prefix + name in held else ()
+            fitting = [bits * (bits.count("1") == n) for bits, n in zip(axes, shape, strict=False)]
+            if any(fitting):
+                found.kept.setdefault(prefix + name, fitting)
+        for place, counts in own.counts.items():
+            found.counts.setdefault(prefix + place, counts)
+        found.versions.update(own.versions)
+    return found
 
 
 def is_count(value: object) -> bool:

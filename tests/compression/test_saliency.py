@@ -33,12 +33,12 @@ def test_each_loss_is_that_of_the_best_refit_and_each_choice_the_best_next():
 
 def work_of(*widths):
     net = nn.Sequential(*map(nn.Linear, widths, widths[1:]))
-    families, macs = structure_of(net, lambda: net(torch.zeros(1, widths[0])))
+    families, macs, _ = structure_of(net, lambda: net(torch.zeros(1, widths[0])))
     return Work(macs, {name: p.shape for name, p in net.named_parameters()}, families)
 
 
 @pytest.mark.parametrize(
-    ("width", "kept"), [(3, [1, 2]), (12, [4, 8]), (16, [8]), (50, [8, 16, 32, 48])]
+    ("width", "kept"), [(3, [1, 2]), (12, [4, 8]), (16, [8]), (50, [16, 32, 48])]
 )
 def test_widths_that_stay_are_multiples(width, kept):
     (family,) = work_of(2, width, 2).families

@@ -99,6 +99,20 @@ def test_multiply_adds_are_those_that_torch_counts(make):
     assert 2 * sum(macs.values()) == counter.get_total_flops()
 
 
+def test_recurrent_layers_count():
+    lstm = nn.LSTM(3, 5, batch_first=True)
+    macs = structure_of(lstm, partial(lstm, torch.randn(2, 7, 3))).macs
+    assert sum(macs.values()) == 2 * 7 * 4 * 5 * (3 + 5)
+
+
+@pytest.mark.slow
+def test_routed_experts_count():
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "vocab_size": 50}
+    model = zoo.hugging_face("MixtralModel", "MixtralConfig", num_attention_heads=8, **sizes).eval()
+    macs = structure_of(model, partial(model, torch.randint(50, (2, 7)))).macs
+    assert sum(n for name, n in macs.items() if "experts" in str(name)) == 14 * 2 * 3 * 32 * 48
+
+
 class Between(nn.Module):
     def __init__(self, op):
         super().__init__()

@@ -97,10 +97,10 @@ def test_tuning_needs_no_labels_and_wins_some_back():
 def test_a_budget_that_cannot_be_met_gives_the_nearest_and_names_what_is_fixed():
     model, x = zoo.built(zoo.encoder, 32)
     options = {"calibration": x, "weights_only": True, "allow_worse": True, "bits": 8}
-    with pytest.raises(bcdl.BcdlError, match=r"nearest is 0\.317.*self_attn\.out_proj"):
+    with pytest.raises(bcdl.BcdlError, match=r"nearest is 0\.27,.*self_attn\.out_proj"):
         bcdl.compress(model, x[:2], max_compute=0.1, **options)
-    with pytest.warns(UserWarning, match=r"fixes the width of .*self_attn\.out_proj"):
-        bcdl.compress(model, x[:2], max_compute=0.317, **options)
+    with pytest.warns(UserWarning, match=r"can be removed from .*self_attn\.out_proj"):
+        bcdl.compress(model, x[:2], max_compute=0.27, **options)
 
 
 @pytest.mark.parametrize(
@@ -149,6 +149,47 @@ def test_heads_from_another_major_version_are_refused(halved):
     state = replace(halved.state, attachments={"widths.json": b'{"versions":{"transformers":"3"}}'})
     with pytest.raises(bcdl.BcdlError, match="under transformers 3"):
         load_into(state, zoo.built(zoo.gpt2)[0])
+
+
+@pytest.mark.parametrize("share", [None, 0.7])
+@torch.no_grad()
+def test_a_narrowed_model_is_compressed_again_for_the_stock_class(halved, share):
+    net, x = redundant()
+    outer = nn.Sequential(halved.load_into(net))
+    options = {"weights_only": True, "bits": 12, "allow_worse": True, "max_compute": share}
+    again = bcdl.compress(outer, x[:1], calibration=x, **options)
+    narrow, padded = again.load_into(nn.Sequential(redundant()[0])), nn.Sequential(redundant()[0])
+    load_into(at_full_width(again.state), padded)
+    torch.testing.assert_close(narrow(x), padded(x))
+    assert flops(narrow, x) <= (share or 1) * flops(net, x)
+    assert F.mse_loss(narrow(x), net(x)) < (0.3 if share else 1e-3) * net(x).var(0).mean()
+    if share:
+        with pytest.raises(bcdl.BcdlError, match="Another file has narrowed"):
+            again.load_into(outer)
+
+
+def test_two_removals_add_up():
+    first = Widths(kept={"w": ["1011"]}, counts={"m.heads": (4, 3)})
+    both = Widths(kept={"w": ["101", "01"]}, counts={"m.heads": (3, 2)}).after(first)
+    assert both == Widths(kept={"w": ["1001", "01"]}, counts={"m.heads": (4, 2)})
+
+
+class Auxiliary(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c, self.aux = map(nn.Linear, (8, 64, 48, 64), (64, 48, 3, 3))
+
+    def forward(self, x):
+        y = self.c(self.b(z := self.a(x).relu()).relu())
+        return y + self.aux(z) if self.training else y
+
+
+def test_what_a_layer_that_did_not_run_may_read_stays():
+    x, options = torch.randn(256, 8), {"weights_only": True, "bits": 8, "allow_worse": True}
+    small = bcdl.compress(Auxiliary(), x[:2], calibration=x, max_compute=0.5, **options)
+    narrow = small.load_into(Auxiliary())
+    assert narrow.b.weight.shape == (16, 64)
+    assert narrow.train()(x).shape == (256, 3)
 
 
 def train(model, batch, steps):

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 
-def _hugging_face(model, config, **sizes):
+def hugging_face(model, config, **sizes):
     transformers = pytest.importorskip("transformers")
     return getattr(transformers, model)(getattr(transformers, config)(**sizes))
 
@@ -21,34 +21,32 @@ _IDS = {"vocab_size": 50, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 
 
 
 def bert(count):
-    return _hugging_face("BertForSequenceClassification", "BertConfig", **_BLOCKS, **_IDS), _tokens(
+    return hugging_face("BertForSequenceClassification", "BertConfig", **_BLOCKS, **_IDS), _tokens(
         count
     )
 
 
 def distilbert(count):
     sizes = {"dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 48, "initializer_range": 0.2}
-    model = _hugging_face(
-        "DistilBertForSequenceClassification", "DistilBertConfig", **sizes, **_IDS
-    )
+    model = hugging_face("DistilBertForSequenceClassification", "DistilBertConfig", **sizes, **_IDS)
     return model, _tokens(count)
 
 
 def gpt2(count):
     sizes = {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_inner": 48, "initializer_range": 0.2}
-    return _hugging_face("GPT2LMHeadModel", "GPT2Config", n_positions=32, **sizes, **_IDS), _tokens(
+    return hugging_face("GPT2LMHeadModel", "GPT2Config", n_positions=32, **sizes, **_IDS), _tokens(
         count
     )
 
 
 def llama(count):
     sizes = {**_BLOCKS, **_IDS, "num_key_value_heads": 2}
-    return _hugging_face("LlamaForCausalLM", "LlamaConfig", **sizes), _tokens(count)
+    return hugging_face("LlamaForCausalLM", "LlamaConfig", **sizes), _tokens(count)
 
 
 def t5(count):
     sizes = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4}
-    model = _hugging_face(
+    model = hugging_face(
         "T5ForConditionalGeneration", "T5Config", decoder_start_token_id=0, **sizes, **_IDS
     )
     return model, _tokens(count, "input_ids", "decoder_input_ids")
@@ -63,7 +61,7 @@ def whisper(count):
         "begin_suppress_tokens": None,
         "max_target_positions": 32,
     }
-    model = _hugging_face("WhisperForConditionalGeneration", "WhisperConfig", **sizes, **_IDS)
+    model = hugging_face("WhisperForConditionalGeneration", "WhisperConfig", **sizes, **_IDS)
     return model, {
         "input_features": torch.randn(count, 8, 20),
         **_tokens(count, "decoder_input_ids"),
@@ -72,7 +70,7 @@ def whisper(count):
 
 def vit(count):
     sizes = {"image_size": 16, "patch_size": 8, "num_labels": 5, **_BLOCKS}
-    model = _hugging_face("ViTForImageClassification", "ViTConfig", **sizes)
+    model = hugging_face("ViTForImageClassification", "ViTConfig", **sizes)
     return model, {"pixel_values": torch.randn(count, 3, 16, 16)}
 
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from bcdl.capture.calls import Inputs, outputs_for
 from bcdl.data.examples import Source
+from bcdl.progress import progress
 
 _KEPT_BYTES = 1 << 28
 
@@ -30,7 +31,7 @@ class Reference:
     @cached_property
     def _kept(self) -> list[Tensor] | None:
         kept: list[Tensor] = []
-        for positions in self.examples.in_order():
+        for positions in progress(self.examples.in_order(), "Running the model", unit="batch"):
             outputs = self._computed(positions)
             shapes = [(len(self.examples), *output.shape[1:]) for output in outputs]
             if not kept and sum(4 * torch.Size(shape).numel() for shape in shapes) <= _KEPT_BYTES:

@@ -9,7 +9,7 @@ import numpy as np
 from bcdl.graph.weights import Array
 from bcdl.groups.families import Axis, Family
 
-_LANES = 16  # floats in the widest vector; less than one goes in halves
+_LANES = 16  # floats in the widest vector; a narrow layer goes in halves instead
 
 Gone = Mapping[Family, int]
 
@@ -22,9 +22,8 @@ class Work:
         macs: Mapping[str | None, int],
         shapes: Mapping[str, Sequence[int]],
         families: Sequence[Family],
-        lanes: int | None = None,
     ) -> None:
-        self.macs, self.shapes, self.families, self.lanes = macs, shapes, families, lanes
+        self.macs, self.shapes, self.families, self.lanes = macs, shapes, families, _LANES
         # By weight and axis, the share that one group of each family takes.
         self._shares: dict[str | None, dict[Axis, dict[Family, float]]] = defaultdict(dict)
         for family in families:
@@ -56,13 +55,12 @@ class Work:
         return self.left({family: cuts(family, self.lanes)[-1] for family in self.families})
 
 
-def cuts(family: Family, lanes: int | None = None) -> Array:
+def cuts(family: Family, lanes: int = _LANES) -> Array:
     """The numbers of groups that may go: those that leave a width which kernels run well."""
     count, width = len(family), family.width
-    half = min(_LANES // 2, 2 ** max(0, (count * width).bit_length() - 2))
+    lanes = min(lanes, 2 ** max(0, (count * width).bit_length() - 2))
     kept = np.arange(1, count)
-    multiples = lanes or np.where(kept * width < _LANES, half, _LANES)
-    return np.union1d(0, count - kept[kept * width % multiples == 0])
+    return np.union1d(0, count - kept[kept * width % lanes == 0])
 
 
 def allocate(work: Work, losses: Mapping[Family, Array], most: float) -> Gone:

@@ -10,7 +10,8 @@ from math import ceil
 import numpy as np
 import torch
 
-from bcdl.capture.calls import first_two, tensors_in
+from bcdl.capture.calls import tensors_in
+from bcdl.compression.evaluate.speed import watched
 from bcdl.compression.job import Job
 from bcdl.compression.network.base import Key, Network
 from bcdl.compression.network.module import ModuleNetwork
@@ -18,12 +19,12 @@ from bcdl.compression.prune.allocation import Work, allocate
 from bcdl.compression.prune.surgery import Surgery
 from bcdl.errors import BcdlError, require
 from bcdl.graph.program import Build
-from bcdl.groups.families import Axis, Family, Removal, stored_tensors, structure_of
+from bcdl.groups.families import Axis, Family, Removal, stored_tensors
 from bcdl.groups.proof import Proof, is_same
 from bcdl.progress import progress
 
 _NAMED = 4  # of the families that are left
-_PAIR = 2  # integer C multiplies no more channels at once
+_PAIR = 2  # lanes for integer C, which has no more, and for a budget that whole vectors miss
 
 
 def remove_groups(job: Job, network: Network) -> Network:
@@ -45,18 +46,23 @@ class _Groups:
     """Those of the job's model that can be removed."""
 
     def __init__(self, job: Job) -> None:
-        self.job, self.example = job, first_two(job.example)
-        self.device = next(tensors_in(self.example)).device
+        self.job, self.device = job, next(tensors_in(job.example)).device
         runner = self.runner = job.dense.runner(self.device)
+        self.example, (families, macs, unused) = watched(runner.module, job.example)
         run, stored = partial(runner, self.example), stored_tensors(runner.module)
-        families, macs = structure_of(runner.module, run)
 
         names = {id(tensor): name for name, tensor in stored.items()}
         self.axes: dict[Axis, tuple[Key, int]] = {}
         for key, slot in runner.slots.items():
             name = names[id(getattr(*slot.weight[0]))]
             self.axes |= {Axis(name, n): (key, n ^ slot.transposed) for n in (0, 1)}
-        known = [each for each in families if _are_plain(each, self.axes)]
+        idle = [self.axes[Axis(name, 0)][0] for name in unused if Axis(name, 0) in self.axes]
+        unseen = _read_widths(job.dense.weights[key].shape for key in idle)
+        known = [
+            each
+            for each in families
+            if _are_plain(each, self.axes) and (each.width > 1 or len(each) not in unseen)
+        ]
         self.proof = None
         if isinstance(job.dense, ModuleNetwork):
             self.proof = Proof(runner.module, known, run)
@@ -64,14 +70,15 @@ class _Groups:
         else:  # a graph's ops know how to lose channels
             self.families = list(filter(self._shrinks, known))
         self.left = [each.name for each in families if each not in self.families]
-        shapes = {name: x.shape for name, x in stored.items()}
-        lanes = _PAIR if job.settings.build != Build() else None
-        self.work = Work(macs, shapes, self.families, lanes)
+        self.work = Work(macs, {name: x.shape for name, x in stored.items()}, self.families)
 
     def within(self, share: float, network: Network) -> tuple[Network, Removal]:
         """The network, masked and refitted, and the groups that it does without."""
-        whole, least = self.work.left({}), self.work.least
-        left = f"The model's code fixes the width of {_listed(self.left)}." * bool(self.left)
+        whole = self.work.left({})
+        if self.job.settings.build != Build() or self.work.least > share * whole:
+            self.work.lanes = _PAIR
+        least = self.work.least
+        left = f"Nothing can be removed from {_listed(self.left)}." * bool(self.left)
         require(
             least <= share * whole,
             f"No model fits in max_compute={share}. The nearest is "
@@ -149,6 +156,15 @@ def _are_plain(family: Family, weights: Mapping[Axis, object]) -> bool:
     tensors = {axis.tensor for axis in weights}
     others = (axis for axis in family.places if axis not in weights)
     return all(axis.tensor not in tensors and axis not in family.readers for axis in others)
+
+
+def _read_widths(shapes: Iterable[tuple[int, ...]]) -> set[int]:
+    """What layers that did not run, such as a head for training, may read of those that did."""
+    read, made = set[int](), set[int]()
+    for outputs, inputs, *_ in shapes:
+        read |= {inputs} - made
+        made.add(outputs)
+    return read
 
 
 def _listed(names: list[str]) -> str:

@@ -49,7 +49,7 @@ def summarise(job: Job, result: Result, dataset: Dataset | None) -> CompressReco
     files = {name.replace("plain", "coded"): each for name, each in result.files.items()}
     stages = [
         stage("dense", dense, dense_bytes),
-        stage("pruned", pruned, dense_bytes),
+        stage("pruned", pruned, dense_bytes - 4 * (_size(dense) - _size(pruned))),
         *([stage("shrunk", shrunk, _packed_bytes(shrunk))] if graph else []),
         *([stage("quantised", plain, _packed_bytes(plain))] if plain else []),
         *(stage(name, each.decoded, each.file.nbytes, each) for name, each in files.items()),
@@ -83,8 +83,7 @@ def summarise(job: Job, result: Result, dataset: Dataset | None) -> CompressReco
 
 def estimated_rates(posteriors: Posteriors, dense: Network, shrunk: Network) -> dict[str, float]:
     """The paper's three compression rates. They count no biases, indices or headers."""
-    total = sum(weights.size for weights in dense.weights.values())
-    kept = bits = 0
+    total, kept, bits = _size(dense), 0, 0
     for key, weights in shrunk.weights.items():
         count = int(np.count_nonzero(weights.values))
         kept, bits = kept + count, bits + count * _float_bits(posteriors, shrunk, key)
@@ -94,6 +93,10 @@ def estimated_rates(posteriors: Posteriors, dense: Network, shrunk: Network) -> 
         "fast": 32 * total / bits,
         "maximum": 32 * total / (_INDEX_BITS * kept + codebooks),
     }
+
+
+def _size(network: Network) -> int:
+    return sum(weights.size for weights in network.weights.values())
 
 
 def _float_bits(posteriors: Posteriors, shrunk: Network, key: Key) -> int:
