@@ -9,7 +9,7 @@ import pytest
 import torch
 from command_line import refuse, succeed
 from onnxruntime.quantization import CalibrationDataReader, quantize_static
-from tflite_files import RELU6, VALID, Lite, in_litert
+from tflite_files import RELU, RELU6, VALID, Lite, in_litert
 from torch import nn
 from torch.nn import functional
 
@@ -47,6 +47,20 @@ def test_a_keras_cnn_gives_what_litert_gives_and_has_no_transposes(step, toleran
     assert program.signature.shape == (10, 8, 3)
     moves = [i for i, (op, _) in enumerate(program.nodes) if isinstance(op, ops.Permute)]
     assert all(index < program.entry for index in moves)  # only the input is read in another order
+
+
+def test_a_relu_that_only_a_tflite_grid_holds_is_put_back_and_none_is_doubled(tmp_path):
+    def ending_in(then):
+        net = Lite(6, 6, 3, step=0.05)
+        pooled = net.pool("MAX", y := net.conv(0, 4, 3, 3, 3, then=then), 2, 2)
+        net.tensors[y].quantization.zeroPoint = net.tensors[pooled].quantization.zeroPoint = [-128]
+        return net.save(tmp_path / f"{then}.tflite")
+
+    x = batch(6, 6, 3)
+    for path in map(ending_in, (0, RELU)):
+        np.testing.assert_allclose(read(path, x), in_litert(path, x), atol=0.15)
+        program = lower(bcdl.read_model(path), torch.from_numpy(x))
+        assert sum(isinstance(op, ops.Activation) for op, _ in program.nodes) == 1
 
 
 def test_the_other_ops_of_tflite(tmp_path):
@@ -126,8 +140,18 @@ def test_onnx_gives_what_its_torch_model_gave(opset, tmp_path):
     assert len(lower(bcdl.read_model(path), torch.from_numpy(x)).layers) == 6
 
 
-def test_quantised_onnx_keeps_the_relus_that_its_quantiser_dropped(tmp_path):
-    net = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(16, 3))
+@pytest.mark.parametrize(
+    "middle",
+    [
+        [nn.ReLU()],
+        [nn.AvgPool2d(1), nn.ReLU()],
+        [nn.InstanceNorm2d(4), nn.ReLU()],
+        [nn.InstanceNorm2d(4), nn.Hardtanh()],
+    ],
+)
+def test_quantised_onnx_keeps_the_relus_that_its_quantiser_dropped(middle, tmp_path):
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Conv2d(3, 4, 3), *middle, nn.Flatten(), nn.Linear(16, 3))
     x, path = batch(3, 4, 4), tmp_path / "q.onnx"
 
     class Reader(CalibrationDataReader):
@@ -138,7 +162,7 @@ def test_quantised_onnx_keeps_the_relus_that_its_quantiser_dropped(tmp_path):
 
     floats = exported(net, x, tmp_path / "m.onnx", input_names=["x"])
     quantize_static(floats, path, Reader(), per_channel=True, reduce_range=True)
-    assert "Relu" not in {node.op_type for node in onnx.load(path).graph.node}
+    assert not {"Relu", "Clip"} & {node.op_type for node in onnx.load(path).graph.node}
     session = onnxruntime.InferenceSession(path)
     theirs = np.concatenate([session.run(None, {"x": example[None]})[0] for example in x])
     np.testing.assert_allclose(read(path, x)[0], theirs, atol=0.03)

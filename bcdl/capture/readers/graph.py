@@ -4,6 +4,7 @@ constant, and the result that each op must have."""
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ from bcdl.errors import BcdlError, require
 from bcdl.graph.weights import Array
 
 Function = Callable[..., Any]  # gives a tensor, or a sequence of them
+Wired = tuple[str | Function, Sequence[str], Sequence[str]]  # with what it reads and writes
+_TRIALS = [2.0**n for n in range(-4, 8)]  # the sizes of random inputs that look for dropped ReLUs
 _ROUND_OFF, _STEPS = 1e-3, 2  # of an op's largest result, and of its grid
 _ON_THE_FLY = 0.05  # a runtime rounds the floats that meet quantised weights
 
@@ -94,6 +97,7 @@ class File(ABC):
 class ReadModel(nn.Module):
     """`input_shapes` are those of one example."""
 
+    @torch.no_grad()
     def __init__(self, file: File) -> None:
         super().__init__()
         makers = _makers(file)
@@ -105,7 +109,8 @@ class ReadModel(nn.Module):
         self.inputs, self.outputs = file.inputs, file.outputs
         self.input_shapes = [values[key].real.shape[1:] for key in file.inputs]
         self.layers, self.constants = nn.ModuleDict(), dict[str, str]()
-        self.steps: list[tuple[str | Function, Sequence[str], Sequence[str]]] = []
+        self.steps: list[Wired] = []
+        trials = _trials(values, file.inputs)
         for number, node in enumerate(nodes, 1):
             try:
                 function, inputs = _checked(file, Call(node, values, makers))
@@ -119,18 +124,38 @@ class ReadModel(nn.Module):
             if isinstance(function, nn.Module):
                 self.layers[name] = function
             self.steps.append((name if name in self.layers else function, inputs, node.outputs))
-        self._require_any_batch([_tensor(values[key]) for key in file.inputs])
+            self._run(self.steps[-1], *trials)
+            rounds_input = node.name.lower().startswith("quantize") and not makers[inputs[0]]
+            for key in (key for key in node.outputs if key in trials[0]):
+                if clip := _dropped(values[key], [trial[key] for trial in trials]):
+                    self._run((clip, [key], [key]), *trials)
+                    self.steps += [(clip, [key], [key])] * (not rounds_input)
+        given = [_tensor(values[key]) for key in file.inputs]
+        self._require_any_batch(given)
+        if not any(value.step for value in values.values()):
+            for key, ours in zip(self.outputs, _listed(self(*given)), strict=True):
+                miss = (ours - (theirs := _tensor(values[key]))).abs().max()
+                near = miss <= _ON_THE_FLY * theirs.abs().max()
+                require(near, f"As a whole, it differs from {file.runtime} by {miss:.2g}.")
 
     def forward(self, *inputs: Tensor) -> Any:
         given = [tuple(x.shape[1:]) for x in inputs]
         require(given == self.input_shapes, f"It takes {self.input_shapes}, not {given}.")
         values = dict(zip(self.inputs, inputs, strict=True))
-        values |= {key: self.get_buffer(name) for key, name in self.constants.items()}
-        for function, sources, targets in self.steps:
-            apply = self.layers[function] if isinstance(function, str) else function
-            values |= zip(targets, _listed(apply(*(values[key] for key in sources))), strict=False)
+        for step in self.steps:
+            self._run(step, values)
         outputs = tuple(values[key] for key in self.outputs)
         return outputs if len(outputs) > 1 else outputs[0]
+
+    def _run(self, step: Wired, *passes: dict[str, Tensor]) -> None:
+        function, sources, targets = step
+        apply = self.layers[function] if isinstance(function, str) else function
+        for values in passes:
+            xs = (
+                self.get_buffer(self.constants[key]) if key in self.constants else values[key]
+                for key in sources
+            )
+            values.update(zip(targets, _listed(apply(*xs)), strict=False))
 
     @torch.no_grad()
     def _require_any_batch(self, inputs: list[Tensor]) -> None:
@@ -151,6 +176,29 @@ def probe(random: np.random.Generator, shape: Sequence[int], kind: Any) -> Array
         return random.standard_normal(shape).astype(kind)
     require(np.dtype(kind).itemsize <= 2, f"It takes {np.dtype(kind)}, and no real values.")
     return random.integers(np.iinfo(kind).min, np.iinfo(kind).max, shape, kind, endpoint=True)
+
+
+def _trials(values: Mapping[str, Value], inputs: Sequence[str]) -> list[dict[str, Tensor]]:
+    random, given = np.random.default_rng(1), {key: values[key] for key in inputs}
+    return [
+        {
+            key: _tensor(Value(size * random.standard_normal(x.real.shape))).clamp(x.low, x.high)
+            for key, x in given.items()
+        }
+        for size in _TRIALS
+    ]
+
+
+def _dropped(grid: Value, results: Sequence[Tensor]) -> Function | None:
+    """Quantisers drop a ReLU, a ReLU6 or a clip to ±1, since the grid clips as that did. It is put
+    back wherever results would leave such a grid."""
+    low, high = min(x.min().item() for x in results), max(x.max().item() for x in results)
+    slack = _STEPS * grid.step
+    if not grid.low and low < -slack:
+        return partial(torch.clamp, min=0, max=grid.high)
+    if max(abs(grid.low + 1), abs(grid.high - 1)) < slack < max(-low, high) - 1:
+        return partial(torch.clamp, min=-1, max=1)
+    return None
 
 
 def _makers(file: File) -> dict[str, Node | None]:

@@ -121,13 +121,6 @@ def _gather(call: Call) -> Function:
     return partial(torch.select, dim=call["axis"] or 0, index=call.constant(1).item())
 
 
-def _quantize(call: Call) -> Function:
-    """Quantisers drop a ReLU or ReLU6 where the grid starts at 0, and so clips as that did."""
-    maker, grid = call.makers[call.node.inputs[0]], call.result
-    clips = not grid.low and maker and maker.name in ("Conv", "Gemm", "MatMul", "Add")
-    return partial(torch.clamp, min=0, max=grid.high) if clips else unchanged
-
-
 _PLAIN: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, name.lower()) for name in ("Add", "Sub", "Mul", "Div", "Neg")},
     **{name: getattr(torch, name.lower()) for name in ("Relu", "Sigmoid", "Tanh", "Reciprocal")},
@@ -135,10 +128,10 @@ _PLAIN: dict[str, Callable[..., Tensor]] = {
 }
 _RULES: dict[str, Rule] = {
     **{name: plain(function) for name, function in _PLAIN.items()},
-    **dict.fromkeys(["Identity", "Dropout", "Cast", "DequantizeLinear"], lambda call: unchanged),
+    **dict.fromkeys(["Identity", "Dropout", "Cast"], lambda call: unchanged),
+    **dict.fromkeys(["QuantizeLinear", "DequantizeLinear"], lambda call: unchanged),
     **dict.fromkeys(["Reshape", "Flatten", "Squeeze", "Unsqueeze"], layers.reshape),
     "Resize": _resize,
-    "QuantizeLinear": _quantize,
     "Conv": _conv,
     "Gemm": _gemm,
     "MatMul": lambda call: layers.dense(call.constant(1).T, None),
