@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from bcdl.codec import file
 from bcdl.codec.state import GRAPH, State
-from bcdl.data.columns import framed, matrix
+from bcdl.data.columns import matrix
 from bcdl.data.usual import suspicion
 from bcdl.errors import BcdlError, FormatError, WorseError, require
 from bcdl.export.gguf.blocks import is_on_grid
@@ -132,14 +132,16 @@ class CompressedModel:
         """What the model gives for a batch: an array, or a tuple if it has several outputs.
 
         Each example may also be flat, or have extra axes of size 1. A model of a table also takes
-        a mapping of columns, or a DataFrame, which a model of a log cuts into whole windows.
+        a mapping of columns, or a DataFrame, which a model of a log cuts as the command does.
         """
         program, signature = self.program, self.program.signature
         if signature.columns and (isinstance(x, Mapping) or hasattr(x, "columns")):
-            x = matrix(signature.columns, x)
-            if window := signature.window:
-                require(len(x) >= window, f"This model takes {window} rows at once, not {len(x)}.")
-                x = framed(x, np.arange(0, len(x) - window + 1, window), window)
+            frame, x = x, matrix(signature.columns, x)
+            if signature.window:
+                from bcdl.data.windows import cut, table_of  # polars is slow to import
+
+                require(len(x), "The table has no rows.")
+                x, _ = cut(table_of(frame, len(x)), x, signature)
         elif isinstance(x, Mapping):
             x, keywords = None, {**x, **keywords}
         elif keywords and not more and x is not None and "x" in program.keywords:

@@ -15,7 +15,7 @@ from bcdl.codec.text import Names
 from bcdl.errors import require
 from bcdl.graph import limits
 from bcdl.graph.ops import LogMel
-from bcdl.graph.program import Build, Column, Extent, Program, Range, Signature, Usual
+from bcdl.graph.program import Build, Column, Cutting, Extent, Program, Range, Signature, Usual
 from bcdl.graph.steps import MAX_CODE, code_of, step_of
 from bcdl.tasks import Kind
 from bcdl.tasks.task import Task
@@ -41,6 +41,8 @@ def code_program(coder: Coder, program: Program) -> Program:
     features = len(signature.feature_names)
     fits = not columns or signature.shape in ((features,), (features, signature.window))
     require(fits, "each input needs a column")
+    if signature.window:
+        signature = replace(signature, cutting=_code_cutting(coder, name, signature.cutting))
     ranged = coder.flag("ranges", bool(program.ranges) or program.build != Build())
     if ranged and coder.version >= 3:
         program = replace(program, build=_code_build(coder, program.build))
@@ -89,6 +91,14 @@ def _code_usual(coder: Coder, usual: Usual | None) -> Usual:
     middle = coder.raw(_RANGE_BITS + 1, min(max(round(2 * (mean / unit - first)), 0), 63))
     require(width >= 0, "the usual range is empty")
     return Usual(first * unit, (first + middle / 2) * unit, (first + width) * unit)
+
+
+def _code_cutting(coder: Coder, name: Names, cutting: Cutting) -> Cutting:
+    groups, pause = _code_names(coder, name, "groups", cutting.groups), 0.0
+    if coder.flag("pause", bool(cutting.pause)):
+        bits = coder.raw(64, int.from_bytes(struct.pack(">d", cutting.pause)))
+        require(0 < (pause := struct.unpack(">d", bits.to_bytes(8))[0]) < inf, "a bad pause")
+    return Cutting(groups, pause)
 
 
 def _code_build(coder: Coder, build: Build) -> Build:

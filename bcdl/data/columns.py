@@ -52,14 +52,6 @@ def matrix(
     return inputs
 
 
-def framed(readings: np.ndarray, starts: np.ndarray, window: int) -> np.ndarray:
-    """Windows of a matrix's rows, each of the shape (columns, window)."""
-    windows = allocate((len(starts), readings.shape[1], window), np.float32)
-    for rows in chunks(windows):
-        windows[rows] = readings[starts[rows, None] + np.arange(window)].swapaxes(1, 2)
-    return windows
-
-
 def tidy(name: object) -> str:
     """A column's name or a category, however it was padded, wrapped or composed."""
     return unicodedata.normalize("NFC", " ".join(str(name).split()))

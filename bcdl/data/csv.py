@@ -21,6 +21,7 @@ from bcdl.data.table import Table, read_table
 from bcdl.data.windows import Log, check_window, windowed
 from bcdl.data.wording import listed
 from bcdl.errors import BcdlError, require
+from bcdl.graph.program import Cutting
 from bcdl.tasks import Kind
 
 Names = str | Sequence[str] | None
@@ -47,11 +48,12 @@ def load(
     legacy: bool = False,
     window: int | None = None,
     stride: int | None = None,
+    pause: float | None = None,
 ) -> Dataset:
     """`legacy` is for stored runs of versions 1 and 2, which keep their features and splits."""
     if path is None:
         raise BcdlError("data=csv needs a file. Add data.path=FILE.csv data.target=COLUMN.")
-    check_window(window, stride)
+    check_window(window, stride, pause)
     require(not (window and split == "rows"), "Windows need runs of rows. Leave data.split out.")
     answers, chosen, ignored, texts, by = map(
         _names, (target, features, ignore, categorical, group)
@@ -70,7 +72,8 @@ def load(
 
     notes: list[str] = []
     as_spelled, split = ({*train.names}, "rows") if legacy else ({*texts}, split)
-    found = Identifiers(train, [] if legacy else [n for n in train.names if n not in answers + by])
+    unnamed = [] if legacy else [name for name in train.names if name not in answers + by]
+    found, cutting = Identifiers(train, unnamed, bool(window)), Cutting((*by[:1],), pause or 0)
     names = [name for name in chosen or train.names if name and name not in others]
     for name in [*names, *answers]:
         if not (name in as_spelled or found.why_left_out(name)):
@@ -107,7 +110,7 @@ def load(
     if window:
         for part, table in tables.items():
             rest = [name for name in table.names if name not in {*names, *answers, *by}]
-            log = Log.of(table, rest, window, [groups[part]] if by else [])
+            log = Log.of(table, rest, window, cutting)
             varies = targets.task.kind == "regression"
             logs[part] = log if varies else log.cut_by(targets.values[part])
         log, time = logs["train"], logs["train"].order
@@ -130,7 +133,7 @@ def load(
     if window:
         inputs, targets = windowed(logs, inputs, targets, rows, window, stride or window)
         rows, groups = {part: np.arange(len(x)) for part, x in inputs.items()}, {}
-        signature = replace(signature, shape=(*signature.shape, window))
+        signature = replace(signature, shape=(*signature.shape, window), cutting=cutting)
     return assemble(inputs, targets, signature, rows, limit, groups, notes)
 
 

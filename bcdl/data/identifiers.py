@@ -20,6 +20,9 @@ _PERSONAL_NAME = re.compile(  # of a column, as its words
     r"|^(first|last|full|sur|nick|given|family|vor|nach)? ?name$| by$"
     r"|\b(e ?mail|(tele)?phone|mobile|address|street|passport|ssn|iban|login)( no| number)?$"
 )
+_SOURCE_NAME = re.compile(
+    r"\b(uu|gu)?id$|^id\b|^(device|node|unit|recording|session|trial|take)( no| nr| number| name)?$"
+)
 _PERSONAL_VALUE = (  # telephone and account numbers; addresses on a network; paths; keys
     r"^\+?(\d[\s()./-]{0,2}){9,}$|^(\d{1,3}\.){3}\d{1,3}$|^(\w+://|[A-Z]:\\|~?/\w+/)"
     r"|^[\da-fA-F:-]{16,}$"
@@ -40,12 +43,16 @@ _SAMPLE = 10_000  # cells that show what a column holds
 
 
 class Identifiers:
-    """Those among some of a table's columns."""
+    """Those among some of a table's columns. In a `log`, even two devices have ids."""
 
-    def __init__(self, table: Table, names: Sequence[str]) -> None:
+    def __init__(self, table: Table, names: Sequence[str], log: bool = False) -> None:
         named = {name: table.column(name) for name in names if name in table.distinct}
         self.clocks = {n: c for n, c in named.items() if _is_clock(n, c, len(table.names) - 1)}
-        self.people = {n: c for n, c in named.items() if n not in self.clocks and _identifies(n, c)}
+        self.people = {
+            name: cells
+            for name, cells in named.items()
+            if name not in self.clocks and (_identifies(name, cells) or (log and _is_source(name)))
+        }
 
     def why_left_out(self, name: str) -> str | None:
         kind = "tells the time" if name in self.clocks else "identifies people or things"
@@ -60,11 +67,11 @@ class Identifiers:
                 return {"train": cells.fill_null("").rank("dense").to_numpy()}
         return {}
 
-    def readings(self) -> list[np.ndarray]:
-        """Of each clock that can be read, in its own units."""
-        filled = (cells.forward_fill().backward_fill() for cells in self.clocks.values())
-        found = [values for values in map(_instants, filled) if values is not None]
-        return sorted(found, key=lambda values: -len(np.unique(values)))  # the finest first
+    def readings(self) -> list[tuple[str, np.ndarray]]:
+        """Of each clock that can be read, finest first: in its own units, or for dates seconds."""
+        read = ((n, _instants(c.forward_fill().backward_fill())) for n, c in self.clocks.items())
+        found = [(name, values) for name, values in read if values is not None]
+        return sorted(found, key=lambda clock: -len(np.unique(clock[1])))
 
     def time(self) -> np.ndarray | None:
         """The rows in the order that they were taken in. A date such as a birthday gives none."""
@@ -97,6 +104,11 @@ def _identifies(name: str, cells: pl.Series) -> bool:
     return len(values) > 2 and bool(keyed or alike)
 
 
+def _is_source(name: str) -> bool:
+    title = " ".join(words(name))
+    return bool(_PERSONAL_NAME.search(title) or _SOURCE_NAME.search(title))
+
+
 def _is_clock(name: str, cells: pl.Series, beside: int) -> bool:
     """`beside` counts the other columns. With few, an even sweep is the quantity under study."""
     cells, title = cells.drop_nulls().head(_SAMPLE), {*words(name)}
@@ -124,7 +136,7 @@ def _instants(cells: pl.Series) -> np.ndarray | None:
     if (numbers := _numbers(cells)) is not None:
         return numbers
     with suppress(pl.exceptions.PolarsError):
-        return cells.str.to_datetime(time_zone="UTC").to_physical().to_numpy()
+        return cells.str.to_datetime(time_zone="UTC").dt.epoch("us").to_numpy() / 1e6
     # However a date is spelled, another one is taken for the next day.
     hours, minutes, seconds, half = cells.str.extract_groups(_TIME_OF_DAY).struct.unnest()
     if hours.has_nulls():

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from bcdl.data.arrays import cast, check_finite, check_numeric
-from bcdl.data.columns import Decimal, Warn, framed, matrix
+from bcdl.data.columns import Decimal, Warn, matrix
 from bcdl.data.images import MODES, find_images, read_image
 from bcdl.data.wording import listed
 from bcdl.errors import BcdlError, require
@@ -49,7 +49,7 @@ def read_inputs(
 def _table(path: Path, signature: Signature, warn: Warn, decimal: Decimal | None) -> Named:
     from bcdl.data.numbers import read_numbers  # polars is slow to import
     from bcdl.data.table import read_table
-    from bcdl.data.windows import Log
+    from bcdl.data.windows import cut
 
     columns = signature.columns
     require(
@@ -62,14 +62,9 @@ def _table(path: Path, signature: Signature, warn: Warn, decimal: Decimal | None
     numeric = [name for name, _ in columns if name not in texts]
     examples = matrix(columns, texts | read_numbers(table, numeric, decimal), warn)
     lines = np.array(table.lines)
-    if window := signature.window:
-        log = Log.of(table, [x for x in table.names if x not in {*texts, *numeric}], window)
-        starts = log.starts(window, window)
-        require(len(starts), f"No recording in {path} has the {window} rows of one window.")
-        examples, lines = (
-            framed(examples[log.order], starts, window),
-            lines[log.order[starts + window - 1]],
-        )
+    if signature.window:
+        examples, last = cut(table, examples, signature)
+        lines = lines[last]
     return [f"{path}:{line}" for line in lines], examples.__getitem__
 
 

@@ -1,17 +1,22 @@
 """From a log with one reading a row to windows of rows, each within one recording and one split."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from math import inf
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+import polars as pl
 
-from bcdl.data.columns import framed
+from bcdl.data.arrays import allocate, chunks
+from bcdl.data.columns import tidy
 from bcdl.data.holding_out import LEAST_RUNS
 from bcdl.data.identifiers import Identifiers
 from bcdl.data.labels import Targets
 from bcdl.data.table import Table
 from bcdl.data.wording import listed
 from bcdl.errors import require
+from bcdl.graph.program import Cutting, Signature
 
 _PAUSE = 5  # usual steps of the clock; a reading or two may be lost within a recording
 
@@ -19,28 +24,32 @@ _PAUSE = 5  # usual steps of the clock; a reading or two may be lost within a re
 class Log(NamedTuple):
     order: np.ndarray  # the rows, recording by recording and oldest first
     recordings: np.ndarray  # a number for each row
+    remedy: str = ""  # for recordings that its clock has cut too short
 
     @classmethod
-    def of(
-        cls, table: Table, others: Sequence[str], window: int, keys: Sequence[np.ndarray] = ()
-    ) -> "Log":
-        """A recording has one value of each of the `keys`, and of each column among the `others`
-        that names a person or a device. A clock that pauses or starts again ends it too."""
-        found = Identifiers(table, others)
-        ids = (cells.fill_null("").rank("dense").to_numpy() for cells in found.people.values())
-        keys = [*keys, *(each for each in ids if each.max() <= len(each) / window)]
+    def of(cls, table: Table, others: Sequence[str], window: int, cutting: Cutting) -> "Log":
+        """A recording has one value of each group, and of each column among the `others` that
+        names a person or a device. A clock that pauses or starts again ends it too."""
+        found = Identifiers(table, others, log=True)
+        ids = [cells for cells in found.people.values() if cells.n_unique() <= len(table) / window]
+        ids += [table.distinct[name] for name in cutting.groups if name in table.distinct]
         # Several devices may write to one log by turns.
-        codes = [np.unique(key, return_inverse=True)[1] for key in keys]
+        codes = [cells.fill_null("").rank("dense").to_numpy() for cells in ids]
         order = np.lexsort([np.arange(len(table)), *codes])
-        ends = np.zeros(len(order) - 1, bool)
+        ends, remedy = np.zeros(len(order) - 1, bool), ""
         for code in codes:
             ends |= np.diff(code[order]) != 0
-        for clock in found.readings()[:1]:
+        for name, clock in found.readings()[:1]:
             if (steps := np.diff(clock[order])).any():
                 if (usual := np.median(steps[steps != 0])) < 0:  # the newest row comes first
                     order, ends, steps, usual = order[::-1], ends[::-1], -steps[::-1], -usual
-                ends |= (steps < 0) | (steps > _PAUSE * usual)
-        return cls(order, np.r_[0, ends.cumsum()][order.argsort()])
+                pauses = steps > (pause := cutting.pause or _PAUSE * usual)
+                ends |= (steps < 0) | pauses
+                remedy = (
+                    f" The clock {name!r} jumps by over {pause:g} in {pauses.sum():,} places. If "
+                    "readings only come in bursts, train with a longer data.pause."
+                ) * bool(pauses.any())
+        return cls(order, np.r_[0, ends.cumsum()][order.argsort()], remedy)
 
     def cut_by(self, values: np.ndarray) -> "Log":
         """A recording also ends where these change."""
@@ -60,7 +69,36 @@ class Log(NamedTuple):
         return np.flatnonzero(((places - first) % stride == 0) & (places + window <= stop))
 
 
-def check_window(window: int | None, stride: int | None) -> None:
+def framed(readings: np.ndarray, starts: np.ndarray, window: int) -> np.ndarray:
+    """Windows of a matrix's rows, each of the shape (columns, window)."""
+    windows = allocate((len(starts), readings.shape[1], window), np.float32)
+    for rows in chunks(windows):
+        windows[rows] = readings[starts[rows, None] + np.arange(window)].swapaxes(1, 2)
+    return windows
+
+
+def cut(table: Table, readings: np.ndarray, signature: Signature) -> tuple[np.ndarray, np.ndarray]:
+    """A new log, as its model's was cut: windows that do not overlap, and the last row of each."""
+    window, features = signature.window, {column.name for column in signature.columns}
+    log = Log.of(table, [x for x in table.names if x not in features], window, signature.cutting)
+    starts = log.starts(window, window)
+    require(
+        len(starts), f"No recording in {table.path} has one window's {window} rows.{log.remedy}"
+    )
+    return framed(readings[log.order], starts, window), log.order[starts + window - 1]
+
+
+def table_of(frame: Any, rows: int) -> Table:
+    """Of a DataFrame or a mapping of columns, as if it had been read from a file."""
+    keys = frame if isinstance(frame, Mapping) else frame.columns
+    columns = ((tidy(key), np.asarray(frame[key])) for key in keys)
+    cells = pl.DataFrame({name: x.astype(str) for name, x in columns if x.shape == (rows,)})
+    return Table(Path("the table"), "", tuple(cells.columns), cells, np.arange(rows))
+
+
+def check_window(window: int | None, stride: int | None, pause: float | None) -> None:
+    require(pause is None or 0 < pause < inf, f"data.pause={pause} must be above 0.")
+    require(window or not pause, "data.pause ends the recordings of a log. Add data.window=N.")
     require(window is None or window > 1, f"data.window={window} must be 2 or more rows.")
     require(stride is None or stride > 0, f"data.stride={stride} must be 1 or more rows.")
     require(window or not stride, "data.stride is the step between windows. Add data.window=N.")
@@ -87,7 +125,8 @@ def windowed(
             len(starts),
             f"No window of {window} rows fits the {split} data, whose longest stretch of one "
             f"recording has {longest}. A recording ends where the class, the group or an id "
-            "changes, and where the clock jumps. Lower data.window, or give longer recordings.",
+            "changes, and where the clock jumps. Lower data.window, or give longer recordings."
+            + log.remedy,
         )
         windows[split] = framed(inputs[part][log.order], starts, window)
         answers[split] = targets.values[part][log.order[starts + window - 1]]

@@ -67,6 +67,13 @@ def check_optimize(optimize: object) -> None:
     )
 
 
+class Cutting(NamedTuple):
+    """What its owner said of where the recordings of a log end."""
+
+    groups: tuple[str, ...] = ()  # columns
+    pause: float = 0  # the longest step of the clock, if it was given
+
+
 @dataclass(frozen=True)
 class Signature:
     """One example as its owner stores it."""
@@ -77,6 +84,7 @@ class Signature:
     columns: tuple[Column, ...] = ()  # of a table, in the order of the inputs
     usual: Usual | None = None
     rate: int = 0  # samples a second, if the values are the 16-bit samples of a sound
+    cutting: Cutting = field(default=Cutting())
     # The scale and shift with which pixels reach a net: one pair, or one for each channel. A file
     # holds them in its nodes.
     scaling: tuple[tuple[float, float], ...] = field(

@@ -10,6 +10,7 @@ group: null  # a column, such as the patient, each of whose values stays in one 
 split: null  # rows or blocks; null holds out blocks if the rows come in runs
 window: null  # for a log with one reading a row: the rows in an example, a channel for each column
 stride: null  # the rows from one window to the next; null is data.window
+pause: null  # a longer jump of the clock, in its units or seconds, ends a recording; null is 5 usual steps
 decimal: null  # point or comma; null reads it off the numbers
 standardise: null  # inputs and regression outputs, inside the model; null is yes, unless init=FILE
 val_size: null  # a share or a count; null is 0.2 up to 1,000 rows or with groups, falling to 0.1

@@ -1,12 +1,16 @@
 """Logs whose readings hold their recording's number and their own, so windows show their rows."""
 
 from datetime import datetime, timedelta
+from functools import partial
 
 import numpy as np
+import polars as pl
 import pytest
 from command_line import succeed
+from programs import Builder
 
 import bcdl
+from bcdl.codec.file import encode
 from bcdl.data import csv
 from bcdl.data.inputs import read_inputs
 from bcdl.errors import BcdlError
@@ -33,8 +37,12 @@ def log(path, clock=CLOCKS["that pauses"], takes=12, order=list, kind=None):
     kind = kind or (lambda take, n: ["rest", "walk"][2 * take // takes])
     rows = [(take, n) for take in range(takes) for n in range(37 + take)]
     lines = [f"{clock(k, n)},{k}.5,{n}.5,d{k % 6},{kind(k, n)}\n" for k, n in order(rows)]
-    path.write_text("time,ax,ay,unit,label\n" + "".join(lines))
+    path.write_text("time,ax,ay,where,label\n" + "".join(lines))
     return path
+
+
+def by_turns(rows, devices=6):
+    return sorted(rows, key=lambda row: (row[0] // devices, row[1]))
 
 
 def load(path, **keys):
@@ -67,12 +75,34 @@ def test_a_clock_tells_recordings_apart_and_each_stays_in_one_split(clock, order
 
 
 def test_devices_may_write_by_turns(tmp_path):
-    def by_turns(rows):
-        return sorted(rows, key=lambda row: (row[0] // 6, row[1]))
-
-    dataset = load(log(tmp_path / "log.csv", order=by_turns), group="unit")
+    dataset = load(log(tmp_path / "log.csv", order=by_turns), group="where")
     units = [{take % 6 for take, _ in split} for split in takes_and_rows(dataset)]
     assert sum(map(len, units)) == 6
+
+
+def test_two_numbered_devices_are_kept_apart_and_are_no_feature(tmp_path):
+    path = log(tmp_path / "log.csv", order=partial(by_turns, devices=2))
+    table = pl.read_csv(path).drop("where")
+    table.with_columns(device_id=pl.col("ax").cast(int) % 2).write_csv(path)
+    dataset = csv.load(path, "label", window=10)
+    assert dataset.signature.feature_names == ("ax", "ay")
+    assert all(takes_and_rows(dataset))
+
+
+def test_a_file_cuts_by_the_group_and_the_pause_that_it_was_trained_with(tmp_path):
+    def in_bursts(take, n):
+        return 1_700_000_000_000 + 60_000 * (take // 6) + n // 5 * 100 + n % 5
+
+    path = log(tmp_path / "log.csv", in_bursts, order=by_turns)
+    with pytest.raises(BcdlError, match=r"clock 'time' jumps.*data.pause"):
+        load(path, group="where")
+    b = Builder(load(path, group="where", pause=200).signature)
+    b.flatten(0)
+    model = bcdl.CompressedModel(encode(b.program()).content)
+    ((_, x),) = read_inputs(path, model.program.signature)
+    assert len(x) == sum((37 + take) // 10 for take in range(12))
+    assert (np.ptp(x[:, 0], axis=1) == 0).all()
+    np.testing.assert_array_equal(model.predict(pl.read_csv(path)), x.reshape(len(x), -1))
 
 
 def test_a_window_has_one_class_or_its_last_quantity(tmp_path):
