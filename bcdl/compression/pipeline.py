@@ -43,7 +43,7 @@ _PRUNE = Stage("pruned", "prune: zero the weights that the posterior finds noisy
 _DEAD = Stage("pruned", "prune: remove the heads, units and channels that died", remove_dead_groups)
 _GROUPS = Stage("pruned", "prune: remove heads, units and channels, and refit", remove_groups)
 _RECOVER = Stage("pruned", "fine-tune: train what remains, in floats", recover)
-_NARROW = Stage("narrowed", "prune: remove the channels that max_ram has no room for", narrow)
+_NARROW = Stage("narrowed", "prune: remove channels, if no schedule fits max_ram", narrow)
 _GRAPH = Stage("pruned", "export: make the graph for ONNX Runtime", add_graph)
 _BY_ROWS = Stage("plain", "quantize: round each weight to its row's nearest step", round_by_rows)
 _BY_BLOCKS = Stage(
@@ -172,5 +172,5 @@ def _failure(job: Job, file: CompressedModel) -> str | None:
         try:
             file.to_integer(examples)
         except WorseError as error:
-            return str(error)
+            return str(error).rpartition(" allow_worse")[0]
     return None

@@ -25,8 +25,8 @@ def build(shape: Sequence[int], classes: int, source: str) -> nn.Module:
     else:
         raise BcdlError(
             f"{source} takes examples of the shape {wanted}, and the data's are {tuple(shape)}, "
-            "channels first. Image folders take data.size and data.channels, and npz files "
-            "data.layout."
+            "channels first. Name your data with data=, which is else MNIST. Image folders take "
+            "data.size and data.channels, npz files data.layout, and logs data.window."
         )
     fitted = chain(lambda x: x.permute(0, *order).reshape(len(x), *wanted), net)
     check_fits(source, fitted, shape, classes)

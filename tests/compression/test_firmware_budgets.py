@@ -156,9 +156,26 @@ def test_a_file_that_is_close_but_whose_integer_c_misses_it_is_an_error():
     options = {"calibration": x, "task": "regression", "bits": 16, "max_ram": 2000}
     with pytest.raises(bcdl.WorseError, match=r"integer C is much worse.*allow_worse") as raised:
         bcdl.compress(net, x, **options)
+    assert str(raised.value).count("allow_worse") == 1
     assert raised.value.model.check.verdict == "close"
     with pytest.warns(UserWarning, match="integer C is much worse"):
         assert bcdl.compress(net, x, allow_worse=True, **options).check.verdict == "close"
+
+
+def test_a_net_with_two_outputs_loses_channels_too():
+    class TwoHeads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.a, self.b = nn.Conv2d(1, 6, 3), nn.Linear(384, 2), nn.Linear(384, 3)
+
+        def forward(self, x):
+            x = self.body(x).relu().flatten(1)
+            return self.a(x), self.b(x)
+
+    x, options = torch.randn(40, 1, 10, 10), {"bits": 8, "max_ram": 520, "allow_worse": True}
+    small = bcdl.compress(TwoHeads(), x, calibration=x, **options)
+    assert len(small.program.layers[0].weights.values) < 6
+    assert small.to_integer(allow_worse=True).ram <= 520
 
 
 def test_for_integer_c_max_compute_leaves_any_even_width():

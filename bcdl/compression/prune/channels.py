@@ -18,7 +18,7 @@ from bcdl.graph import ops
 from bcdl.graph.interpreter import predict
 from bcdl.graph.program import Program
 from bcdl.graph.ranges import with_ranges
-from bcdl.graph.weights import Weights
+from bcdl.graph.weights import Array, Weights
 from bcdl.progress import progress
 
 _BYTE = 127  # the largest weight that fits one
@@ -45,12 +45,12 @@ def narrowed(
     whole, examples = network.renumbered(), limits.rough.examples
     assert isinstance(whole, GraphNetwork)
     assert examples is not None
-    before = predict(whole.program, examples)
+    before = _outputs(whole.program, examples)
     harms: dict[Rows, float] = {}
 
     def harm(rows: Rows) -> float:
         if rows not in harms:
-            after = predict(_without(network, rows).program, examples)
+            after = _outputs(_without(network, rows).program, examples)
             harms[rows] = float(np.square(after - before).mean())
         return harms[rows]
 
@@ -71,6 +71,11 @@ def narrowed(
         else:
             whole, small = narrower, rounded
     return network.with_weights(whole.weights)
+
+
+def _outputs(program: Program, examples: Array) -> Array:
+    outputs = predict(program, examples)
+    return np.concatenate([*map(np.ravel, outputs if isinstance(outputs, tuple) else [outputs])])
 
 
 def _channels(program: Program, values: list[int]) -> Iterator[tuple[Rows, int]]:

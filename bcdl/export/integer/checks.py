@@ -50,7 +50,7 @@ def checked_firmware(
     if narrow and stored:
         remedy += ", or a file without max_flash, max_ram and max_macs, whose maps may take 16 bits"
     cause = odd or "Values of very different sizes share a scale inside the net."
-    raise WorseError(f"{firmware.check} {cause} {remedy}; allow_worse accepts this one.", firmware)
+    raise WorseError(f"{firmware.check} {cause} {remedy}. allow_worse accepts this one.", firmware)
 
 
 def _check(twin: Plan, x: Array, what: str, data: str) -> Check:

@@ -165,7 +165,8 @@ def _print_result(summary: CompressRecord, file: Path, chosen: Encoded) -> None:
         print(f"Its integer C takes at most {spelled(for_c)}.")
     if summary.check.verdict == "close":
         export = [f"format={_usual_format(chosen.file)}"]
-        export += ["integer=true"] * bool(for_c.keys() - {"max_macs"})
+        quick = export == ["format=c"] and chosen.file.program.build.optimize == "speed"
+        export += ["integer=true"] * bool(quick or for_c.keys() - {"max_macs"})
         print(f"\nNext: {command_line('export', *export, file=file)}")
     else:
         print("\nDo not use this file as it is: see the check above.")
