@@ -21,6 +21,7 @@ from bcdl.graph import interpreter
 from bcdl.graph.limits import MAX_FILE_BYTES
 from bcdl.graph.program import Optimize, Program
 from bcdl.graph.weights import Array
+from bcdl.nets.hub import require_transformers
 from bcdl.storage import write_atomically
 from bcdl.tasks.task import Task
 
@@ -183,6 +184,8 @@ class CompressedModel:
     def to_torch(self) -> "nn.Module":
         """A module that takes what `predict` takes, as float tensors. A file that was made with
         `net=hub` or `processor` gives the model in its own class of transformers."""
+        if "config.json" in self.attachments:
+            require_transformers("to_torch")
         from bcdl.capture.module import ProgramModule
         from bcdl.export.transformers import model_of
 
@@ -190,6 +193,7 @@ class CompressedModel:
 
     def to_processor(self) -> Any:
         """The tokenizer or processor of a file that was made with `net=hub` or `processor`."""
+        require_transformers('to_processor, unlike attachments["tokenizer.json"],')
         from bcdl.export.transformers import processor_of
 
         return processor_of(self.state)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from bcdl.codec.grids import Grid
-from bcdl.codec.state import Entry, State
+from bcdl.codec.state import GRAPH, Entry, State
 from bcdl.codec.widths import Widths
 from bcdl.errors import printable
 from bcdl.graph.program import Program
@@ -92,6 +92,8 @@ def _of_state(state: State) -> list[tuple[str, str, Weights]]:
     dtypes = dict.fromkeys(entry.dtype for entry in state.entries)
     print(f"Holds: {len(state.entries):,} tensors of {', '.join(dtypes)}")
     print("Takes and gives: what the model's own class does, after load_into")
+    if GRAPH in state.attachments:
+        print("In ONNX Runtime: the output that was checked, from to_onnxruntime or format=onnx")
     widths = Widths.of(state)
     for place, (before, after) in widths.counts.items():
         print(f"Narrowed: {printable(place)} is {after}, of {before}")

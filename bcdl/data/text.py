@@ -88,6 +88,7 @@ def load(
     if path is None or not (file := Path(path).expanduser()).is_file():
         raise BcdlError(f"There is no file {path or 'given'}. Set data.path=FILE, of plain text.")
     require(length > 1, "data.length must be 2 or more tokens.")
+    require((limit or 2) > 1, "data.limit must be 2 or more.")
     try:
         content = file.read_text("utf-8-sig")
     except UnicodeDecodeError as error:

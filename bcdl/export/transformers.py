@@ -14,12 +14,13 @@ from bcdl.codec.widths import at_full_width
 from bcdl.errors import require
 from bcdl.export.footprint import Footprint, write_files
 from bcdl.nets.hub import require_transformers
+from bcdl.nets.hub.folder import folder_of
 
 WEIGHTS = "model.safetensors"
 
 
 def file_names(state: State) -> list[str]:
-    return [WEIGHTS, *_stored(state).folder_of(state.attachments)]
+    return [WEIGHTS, *folder_of(state.attachments)]
 
 
 def model_of(state: State) -> Any:
@@ -33,7 +34,7 @@ def processor_of(state: State) -> Any:
     stored = _stored(state)
     kind = stored.class_of(stored.configured(json.loads(state.attachments[stored.CONFIG])))
     with TemporaryDirectory() as folder:
-        write_files(Path(folder), stored.folder_of(state.attachments))
+        write_files(Path(folder), folder_of(state.attachments))
         return stored.processor_at(folder, kind.main_input_name)
 
 
@@ -46,7 +47,7 @@ def write(state: State, folder: Path) -> Footprint:
         model.generation_config = type(model.generation_config)()
     with stored.quietly():
         model.save_pretrained(folder, max_shard_size=1 << 62)
-        others = stored.folder_of(state.attachments)
+        others = folder_of(state.attachments)
         del others[stored.CONFIG]
         files = [folder / WEIGHTS, folder / stored.CONFIG, *write_files(folder, others)]
         read = type(model).from_pretrained(folder, dtype=model.dtype).state_dict()

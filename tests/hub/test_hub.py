@@ -22,7 +22,9 @@ import bcdl
 from bcdl.codec import file
 from bcdl.data import text
 from bcdl.nets.hub import files
+from bcdl.nets.hub.folder import PROMPTS, folder_of
 from bcdl.nets.hub.pooling import Pooling
+from bcdl.nets.hub.pretrained import load
 
 TEXT = ("data=text", "data.path=lines.txt")
 
@@ -126,11 +128,37 @@ def edit_config(**changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+def test_the_stored_tokenizer_lowers_pads_and_cuts_as_the_model_needs():
+    model = hf.RobertaModel(
+        hf.RobertaConfig(**tiny.SIZES, vocab_size=64, max_position_embeddings=12)
+    )
+    tokenizer = tiny.tokenizer()
+    tokenizer.pad_token = None
+    tiny.with_pooling(tiny.saved(Path("model"), model, tokenizer))
+    Path("model/sentence_bert_config.json").write_text('{"do_lower_case": true}')
+    bare = Tokenizer.from_str(load("model").attachments["tokenizer.json"].decode())
+    short, long = (each.ids for each in bare.encode_batch(["W7", "w7 " * 30]))
+    assert (short[:3], len(short), len(long)) == ([2, 11, 1], 10, 10)
+    assert model(torch.tensor([long])).last_hidden_state.shape[1] == 10
+
+
+def test_a_prompt_or_a_pooler_is_never_silently_lost_or_made_up():
+    tiny.with_pooling(tiny.saved(Path("model"), tiny.bert(hf.BertForMaskedLM)))
+    prompts = b'{"prompts": {"query": "w1 "}, "default_prompt_name": "query"}'
+    Path("model", PROMPTS).write_bytes(prompts)
+    folder = folder_of(load("model").attachments | {"graph.json": b"{}", "own.py": b""})
+    assert (folder[PROMPTS], folder.keys() & {"graph.json", "own.py"}) == (prompts, set())
+    assert "'w1 ' before each text" in refuse(*command(*TEXT, "runtime=onnx"))
+    assert "no weights for pooler" in refuse(*command(*TEXT, "output=pooler_output"))
+
+
 def test_a_model_that_needs_its_own_code_is_refused_and_that_code_never_runs():
     tiny.saved(Path("model"), tiny.bert())
     Path("model/own.py").write_text("open('ran', 'w')")
     edit_config(model_type="own", auto_map={"AutoConfig": "own.Config", "AutoModel": "own.Model"})
     assert "runs no code from the Hub" in refuse(*command(*TEXT))
+    edit_config(model_type="bert")
+    assert "built by its own own.Model" in refuse(*command(*TEXT))
     assert not Path("ran").exists()
 
 

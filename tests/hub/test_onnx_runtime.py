@@ -61,6 +61,7 @@ def embedder():
 
 
 def test_batch_and_length_are_free_and_inputs_keep_their_names(embedder):
+    assert embedder.to_onnxruntime().get_inputs()[0].shape == ["batch", "length"]
     for texts in (tiny.lines(1, [1]), tiny.lines(5, (2, 30), seed=3)):
         batch = tokens(texts)
         theirs = Pooling()(tiny.bert()(**batch), batch["attention_mask"])

@@ -18,17 +18,9 @@ from bcdl.export.ort.graphs import HELD, parsed
 from bcdl.export.ort.kernels import Held, Layer, filled
 from bcdl.graph.program import Range
 from bcdl.graph.weights import Array
+from bcdl.nets.hub.folder import folder_of
 
 _OPTIONS = "graph.json"
-_BESIDE = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "preprocessor_config.json",
-    "config.json",
-    "processor_config.json",
-    "special_tokens_map.json",
-    "vocab.json",
-)
 
 
 def attachments(template: bytes, bits: int, ranges: dict[str, Range]) -> dict[str, bytes]:
@@ -62,21 +54,22 @@ def session_of(content: bytes, options: Any = None) -> InferenceSession:
 
 
 def file_names(stored: Model) -> list[str]:
-    attached = stored.attachments if isinstance(stored, State) else ()
-    return ["model.onnx", *(name for name in _BESIDE if name in attached)]
+    return ["model.onnx", *_beside(stored)]
+
+
+def _beside(stored: Model) -> dict[str, bytes]:
+    return folder_of(stored.attachments) if isinstance(stored, State) else {}
 
 
 def write(stored: Model, folder: Path) -> Footprint:
     """Writes `model.onnx`, with the tokenizer and the config if the file has them."""
-    content, (name, *others) = content_of(stored), file_names(stored)
-    session = session_of(content)
-    beside = {each: stored.attachments[each] for each in others if isinstance(stored, State)}
+    session = session_of(content := content_of(stored))
     takes, gives = (
         ", ".join(port.name for port in ports)
         for ports in (session.get_inputs(), session.get_outputs())
     )
     return Footprint(
-        write_files(folder, {name: content, **beside}),
+        write_files(folder, {"model.onnx": content, **_beside(stored)}),
         flash=len(content),
         ram=len(content),
         note="Flash is the length of model.onnx. RAM is an estimate, which counts its constants "

@@ -59,7 +59,12 @@ def traced(module: nn.Module, example: Inputs, name: str) -> ModelProto:
     with _quietly():
         model = ir.to_proto(optimizer.optimize(program.model))
     fuse(model)
-    for part in parts(model):  # these hold the paths of source files
+    sides = [side.dim_param for side in model.graph.input[0].type.tensor_type.shape.dim]
+    names = dict(zip(sides, ["batch", "length"][: 1 + (len(sides) == 2)], strict=False))
+    for part in parts(model):
+        if side := getattr(part, "dim_param", ""):
+            part.dim_param = names.get(side, side)
+        # These hold the paths of source files.
         for field in {"metadata_props", "doc_string"} & set(part.DESCRIPTOR.fields_by_name):
             part.ClearField(field)
     return model

@@ -11,6 +11,7 @@ from bcdl.errors import BcdlError, require
 
 def config_of(name: str) -> dict[str, Any]:
     """The first thing that is fetched, so it tells a wrong name from a missing network."""
+    require(not Path(name).is_file(), f"net.name={name} is a file. Give the model's folder.")
     wrong = f"net.name={name} is no folder, and no model that the Hugging Face Hub gives you."
     try:
         return json.loads(_fetched(name, "config.json"))

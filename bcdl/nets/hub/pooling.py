@@ -10,9 +10,8 @@ from torch import Tensor
 
 from bcdl.errors import require
 from bcdl.nets.hub.files import optional
+from bcdl.nets.hub.folder import MODULES, POOLING, SENTENCE_FILES
 
-# By their places in a folder. An attachment's name has a dot for the slash.
-FILES = ("modules.json", "sentence_bert_config.json", "1_Pooling/config.json")
 _MODULES = ["Transformer", "Pooling", "Normalize"]
 _MODES = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "lasttoken"}
 
@@ -39,16 +38,16 @@ class Pooling:
 
 def sentence_files(name: str) -> dict[str, bytes]:
     """Empty, unless it is a model of sentence-transformers."""
-    if not optional(name, FILES[0]):
+    if not optional(name, MODULES):
         return {}
-    return {file: content for file in FILES if (content := optional(name, file))}
+    return {file: content for file in SENTENCE_FILES if (content := optional(name, file))}
 
 
 def pooling_of(name: str, files: dict[str, bytes]) -> Pooling:
     if not files:
         return Pooling()
-    modules = [module["type"].rpartition(".")[2] for module in json.loads(files[FILES[0]])]
-    options = json.loads(files.get(FILES[2], "{}"))
+    modules = [module["type"].rpartition(".")[2] for module in json.loads(files[MODULES])]
+    options = json.loads(files.get(POOLING, "{}"))
     flags = (key.removeprefix("pooling_mode_") for key, on in options.items() if on is True)
     modes = [_MODES.get(flag, flag) for flag in flags if flag != "include_prompt"]
     mode = options.get("pooling_mode") or "+".join(modes)

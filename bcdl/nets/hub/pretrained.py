@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 import tokenizers
 import transformers
+from tokenizers import normalizers
 
 from bcdl.errors import BcdlError, require
 from bcdl.nets.hub.files import config_of, optional
-from bcdl.nets.hub.pooling import FILES, Pooling, pooling_of, sentence_files
+from bcdl.nets.hub.folder import OPTIONS, PROMPTS
+from bcdl.nets.hub.pooling import Pooling, pooling_of, sentence_files
 from bcdl.nets.hub.stored import (
     attachments_of,
     class_of,
@@ -29,9 +31,16 @@ class Pretrained(NamedTuple):
     pooling: Pooling | None  # if it is to give embeddings
     attachments: dict[str, bytes]
 
+    @property
+    def prompt(self) -> str:
+        """What sentence-transformers puts before each text unasked."""
+        options = json.loads(self.attachments.get(PROMPTS, "{}"))
+        return (options.get("prompts") or {}).get(options.get("default_prompt_name")) or ""
 
-def load(name: str, embeds: bool = False) -> Pretrained:
-    """A model of sentence-transformers gives embeddings unasked."""
+
+def load(name: str, embeds: bool = False, pools: bool = True) -> Pretrained:
+    """A model of sentence-transformers gives embeddings unasked. Unless it `pools`, the caller
+    takes an output of the model's own."""
     described, sentences = config_of(name), sentence_files(name)
     require(
         "quantization_config" not in described,
@@ -43,6 +52,12 @@ def load(name: str, embeds: bool = False) -> Pretrained:
         f"{name} is of the type {kind}, which transformers {transformers.__version__} does not "
         f"hold, and bcdl runs no code from the Hub. {_OTHERWISE}",
     )
+    # A model that transformers has since taken in may still name its code, under the same class.
+    for auto, code in described.get("auto_map", {}).items():
+        require(
+            not auto.startswith("AutoModel") or hasattr(transformers, str(code).split(".")[-1]),
+            f"{name} is built by its own {code}, and bcdl runs no code from the Hub. {_OTHERWISE}",
+        )
     pooling = pooling_of(name, sentences) if embeds or sentences else None
     with _loading(f"the model of {name}"):
         found = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -51,6 +66,7 @@ def load(name: str, embeds: bool = False) -> Pretrained:
             name, config=config, dtype="auto", trust_remote_code=False, output_loading_info=True
         )
     # Pooling never reads the pooler, which many checkpoints leave out.
+    pooling = pooling if pools else None
     missing = sorted(key for key in faults["missing_keys"] if not (pooling and "pooler" in key))
     require(
         not missing,
@@ -65,10 +81,22 @@ def load(name: str, embeds: bool = False) -> Pretrained:
             f"{name} holds no tokenizer. Save one beside the model, with save_pretrained.",
         )
         _split_as_published(name, processor)
-        trained = json.loads(sentences.get(FILES[1], "{}")).get("max_seq_length")
-        processor.model_max_length = trained or longest_text(model, processor)
-    attached = {file.replace("/", "."): content for file, content in sentences.items()}
+        options = json.loads(sentences.get(OPTIONS, "{}"))
+        processor.model_max_length = options.get("max_seq_length") or processor.model_max_length
+        processor.model_max_length = longest_text(model, processor)
+        if options.get("do_lower_case"):
+            with _loading(f"the tokenizer of {name}"):
+                _lower_case(processor.backend_tokenizer)
+        if pooling and not processor.pad_token:  # the mask hides it
+            processor.pad_token = processor.eos_token
+    attached = {file.replace("/", "."): x for file, x in sentences.items() if pooling}
     return Pretrained(model.eval(), processor, pooling, attachments_of(model, processor) | attached)
+
+
+def _lower_case(tokenizer: Any) -> None:
+    """sentence-transformers does it before the tokenizer, which here has to do it itself."""
+    others = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *others])
 
 
 def _split_as_published(name: str, tokenizer: Any) -> None:

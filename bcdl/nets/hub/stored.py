@@ -13,10 +13,9 @@ import transformers
 
 from bcdl.errors import require
 from bcdl.nets.hub.files import optional
-from bcdl.nets.hub.pooling import FILES
+from bcdl.nets.hub.folder import DATA
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
-_DATA = (".json", ".txt", ".jinja", ".model", ".spm", ".codes", ".tiktoken")  # and so no code
 _NO_LIMIT = 1 << 30  # tokens
 
 
@@ -38,7 +37,7 @@ def attachments_of(model: Any, processor: Any) -> dict[str, bytes]:
         config.save_pretrained(folder)
         processor.save_pretrained(folder)
         paths = sorted(Path(folder).iterdir())
-        files = {path.name: path.read_bytes() for path in paths if path.suffix in _DATA}
+        files = {path.name: path.read_bytes() for path in paths if path.suffix in DATA}
     if model.can_generate():  # its own save_pretrained refuses settings that many models have
         files[GENERATION] = model.generation_config.to_json_string().encode()
     return {
@@ -49,6 +48,10 @@ def attachments_of(model: Any, processor: Any) -> dict[str, bytes]:
 
 def longest_text(model: Any, tokenizer: Any) -> int:
     positions = getattr(model.config, "max_position_embeddings", None) or _NO_LIMIT
+    for name, table in model.named_modules():  # RoBERTa's positions start after its padding's
+        if name.endswith("position_embeddings") and getattr(table, "padding_idx", None):
+            positions -= table.padding_idx + 1
+            break
     return min(tokenizer.model_max_length, positions if positions > 0 else _NO_LIMIT)
 
 
@@ -105,12 +108,6 @@ def processor_at(name: str, main_input: str) -> Any:
         auto = transformers.AutoFeatureExtractor  # as a classifier of sounds has no tokenizer
     with quietly():
         return auto.from_pretrained(name, trust_remote_code=False)
-
-
-def folder_of(attachments: Mapping[str, bytes]) -> dict[str, bytes]:
-    """By their places in a model's folder."""
-    places = {file.replace("/", "."): file for file in FILES}
-    return {places.get(name, name): x for name, x in attachments.items() if name.endswith(_DATA)}
 
 
 @contextmanager

@@ -57,7 +57,14 @@ def prepare(job: Job, tunes: bool) -> Prepared:
     from bcdl.nets.hub.pretrained import load
     from bcdl.nets.hub.stored import quietly
 
-    model, processor, pooling, attachments = load(name, config.task == "embedding")
+    pretrained = load(name, config.task == "embedding", pools=config.output is None)
+    model, processor, pooling, attachments = pretrained
+    require(
+        not (config.runtime and pretrained.prompt),
+        f"sentence-transformers puts {pretrained.prompt!r} before each text of {name}, which "
+        f"runtime={config.runtime} would not. In a copy of its folder, set default_prompt_name to "
+        "null in config_sentence_transformers.json, and put that before each text yourself.",
+    )
     fitting = [key for key, inputs in _INPUTS.items() if model.main_input_name in inputs]
     require(
         medium in fitting,
@@ -70,7 +77,7 @@ def prepare(job: Job, tunes: bool) -> Prepared:
         "out, and export it with format=transformers.",
     )
     output: Choice | None = config.output
-    pools = output is None and pooling is not None
+    pools = pooling is not None
     if output is None:
         output = pooling or ("logits" if model.can_generate() else None)
     print(f"Model: {type(model).__name__}" + f", giving {pooling}" * pools)
@@ -88,8 +95,9 @@ def prepare(job: Job, tunes: bool) -> Prepared:
     examples = spooled("data", given, example, model, labelled=bool(labels), any_shape=True)
     data = Data(*examples.hold_out(_HELD_OUT), GIVEN if labels else CALIBRATION, tunes)
     print(
-        f"Data: {len(examples):,} examples{', with labels' * bool(labels)}, drawn at random up to "
-        f"data.limit. {len(data.val):,} of them are held out for the check."
+        f"Data: {len(examples):,} examples{', with labels' * bool(labels)}"
+        f"{', some of several lines' * (pools and medium == 'text')}. The check holds out "
+        f"{len(data.val):,}. Of larger data a sample is drawn, whose size data.limit sets."
     )
 
     scoring = Scoring(config.task, metric=config.metric)
