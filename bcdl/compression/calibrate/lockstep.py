@@ -28,7 +28,7 @@ from bcdl.compression.calibrate.spill import Spill, room, storages_in
 from bcdl.compression.calibrate.uses import Function, Recogniser, Use, address
 from bcdl.compression.network.base import Key, Runner
 
-_MOST_BYTES = 3 << 28  # of activations
+_MOST_BYTES = 1 << 29  # of activations
 _ADDITIONS = (torch.add, Tensor.add, Tensor.add_)
 _UNCHANGING = (F.dropout, Tensor.view, Tensor.size, Tensor.dim)  # in evaluation mode
 
