@@ -38,7 +38,7 @@ RECORDED = {
     "lenet5_smallest": Figure(1454, 0.74, 0.1),
     "lenet5_accurate": Figure(2863, 0.67, 0.1),
     "resnet8": Figure(23_889, 13.57, 0.4),
-    "distilbert": Figure(13_856_755, 9.17, 0.8),
+    "distilbert": Figure(13_843_365, 9.29, 0.8),
 }
 _MAX_BYTES = {"resnet8": 24_000, "distilbert": 14_000_000}
 

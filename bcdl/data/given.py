@@ -47,7 +47,8 @@ def spooled(
             except (TypeError, ValueError, RuntimeError) as error:
                 raise BcdlError(
                     f"{name} does not hold batches of numbers: {error}\n"
-                    "Give classes as integers from 0, and single examples through a DataLoader."
+                    "Give texts as their tokens, classes as integers from 0, and single examples "
+                    "through a DataLoader."
                 ) from error
             yield from _chunks(name, inputs, targets)
 

@@ -16,7 +16,7 @@ import pytest
 import torch
 import transformers as hf
 from command_line import refuse, succeed
-from tokenizers import Regex, Tokenizer, models, normalizers, processors, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as splits
 
 import bcdl
@@ -166,6 +166,36 @@ def test_a_layer_too_wide_for_its_whole_curvature_gets_error_feedback(grid):
     assert cost(wide=wide) < cost() / 3
 
 
+def test_a_tokenizer_from_a_folder_keeps_its_splitting_and_named_templates(tmp_path):
+    tokenizer().save_pretrained(tmp_path)
+    loaded = hf.GPT2Tokenizer.from_pretrained(tmp_path, unk_token="<s>")
+    loaded.chat_template = {"default": TEMPLATE, "tool_use": "tools"}
+    small = compressed(model_of(), loaded)
+    fields = gguf.GGUFReader(exported(small, tmp_path)).fields
+    names = "ggml.pre", "chat_template", "chat_template.tool_use"
+    assert [fields[f"tokenizer.{x}"].contents() for x in names] == ["smollm", TEMPLATE, "tools"]
+    assert small.to_processor().chat_template == loaded.chat_template
+
+
+def test_without_a_budget_the_steps_are_the_finest():
+    model, batch = model_of(), {"input_ids": torch.randint(24, (8, 16)), "use_cache": False}
+    files = [compressed(model, calibration=[batch], bits=bits) for bits in (None, 8)]
+    assert files[0].content == files[1].content
+
+
+def test_a_model_that_differs_from_its_config_is_refused():
+    model = model_of(num_hidden_layers=2)
+    del model.model.layers[1]
+    with pytest.raises(bcdl.BcdlError, match=r"blk.1.attn_q .* no such tensor"):
+        compressed(model)
+
+
+def stripping_tokenizer():
+    backend = Tokenizer.from_str(tokenizer().backend_tokenizer.to_str())
+    backend.add_tokens([AddedToken("<x>", lstrip=True)])
+    return hf.PreTrainedTokenizerFast(tokenizer_object=backend)
+
+
 def other_tokenizer():
     backend = Tokenizer.from_str(tokenizer().backend_tokenizer.to_str())
     backend.normalizer = normalizers.Lowercase()
@@ -181,6 +211,8 @@ def other_tokenizer():
         ({"intermediate_size": 48}, {}, r"down_proj.weight has the shape \(64, 48\)"),
         ({"vocab_size": 300}, {}, "340 tokens"),
         ({}, {"kind": other_tokenizer}, "Lowercase"),
+        ({}, {"kind": stripping_tokenizer}, "'<x>' has .*lstrip"),
+        ({"family": "Qwen2", "head_dim": 32}, {}, "head_dim=32"),
         ({}, {"kind": lambda: None}, "processor=tokenizer"),
         ({}, {"bits": 4, "max_bytes": 9000}, "bits=4 fixes"),
         ({}, {"max_compute": 0.5}, "max_compute or runtime=gguf"),

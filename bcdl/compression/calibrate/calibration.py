@@ -67,7 +67,8 @@ def calibrate(job: Job, network: Network) -> Network:
         )
     if settings.max_bytes and len(settings.limits) == 1:
         return calibration.within_bytes(job.budget.limits.room(network))
-    finest = settings.bits is not None and settings.max_error_increase is None
+    # Coarser steps would not shrink a GGUF.
+    finest = (settings.bits or settings.runtime == "gguf") and settings.max_error_increase is None
     tries, near = (2, 0.5) if calibration.is_large else (6, 0.8)
     effort = {"start": _FIRST_DIVERGENCE, "tries": tries, "near": near}
     return job.budget.spend(_DIVERGENCES, calibration.at, None if finest else _SHARE, **effort)[1]

@@ -12,6 +12,7 @@ from bcdl.compression.quantize.blocks import EIGHT_BITS, FOUR_BITS, Blocks
 from bcdl.compression.quantize.curvature import Curvature
 from bcdl.compression.quantize.laplace import rounded
 from bcdl.compression.quantize.layer import Layer
+from bcdl.errors import require
 from bcdl.export.gguf import require_gguf
 from bcdl.graph.weights import Weights
 
@@ -52,6 +53,10 @@ def grids(job: "Job") -> dict[Key, Blocks]:
 
 
 def round_to_blocks(job: "Job", network: Network) -> Network:
+    require(
+        job.settings.max_bytes is None,
+        "With runtime=gguf, max_bytes needs text to calibrate on. Give some, or give bits.",
+    )
     done = {}
     for key, grid in grids(job).items():
         old = network.weights[key]

@@ -48,6 +48,8 @@ class Architecture:
         usual = {"hidden_act": "silu", "partial_rotary_factor": 1}
         if self.name != "llama":
             usual |= {"attention_bias": False, "mlp_bias": False}
+        if self.name == "qwen2":
+            usual["head_dim"] = config["hidden_size"] // config["num_attention_heads"]
         if self.name == "smollm3":
             usual["no_rope_layers"] = [int(block % _WITHOUT_ROPE > 0) for block in blocks]
         odd = [f"{k}={config[k]}" for k, value in usual.items() if config.get(k, value) != value]
@@ -117,7 +119,25 @@ class Architecture:
             name = found.pop()
             require(name and not found, f"llama.cpp has no place for {', '.join(entry.names)}.")
             names[entry] = str(name)
+        shapes = {name: tuple(entry.shape) for entry, name in names.items()}
+        for name, shape in self._shapes().items():
+            require(
+                (held := shapes.get(f"{name}.weight")) == shape,
+                f"The model's config gives {name} the shape {shape}, but the model has "
+                f"{held or 'no such tensor'}. Mend the config, which llama.cpp goes by.",
+            )
         return names
+
+    def _shapes(self) -> dict[str, tuple[int, int]]:
+        """Of a tensor for each size in the config."""
+        config = self.config
+        width, heads = config["hidden_size"], config["num_attention_heads"]
+        rows = {"token_embd": config["vocab_size"]}
+        for block in range(config["num_hidden_layers"]):
+            rows[f"blk.{block}.attn_q"] = self._head * heads
+            rows[f"blk.{block}.attn_k"] = self._head * (config.get("num_key_value_heads") or heads)
+            rows[f"blk.{block}.ffn_up"] = config["intermediate_size"]
+        return {name: (count, width) for name, count in rows.items()}
 
     def ordered(self, name: str, rows: Array) -> Array:
         """transformers rotates a head's first half against its second. For these architectures,

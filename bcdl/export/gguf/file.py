@@ -100,7 +100,7 @@ def write(state: State, folder: Path) -> Footprint:
         ram=sum(int(tensor.n_bytes) for tensor in read),
         note="Flash is the file's length. RAM counts the tensors, but no cache of keys and values.",
         check=f"Read back, each of its {len(read):,} tensors has the very numbers that the file "
-        f"gives. Run it with: llama-cli -m {path.name}",
+        "gives. Chat with it by giving its path to llama-cli -m.",
     )
 
 

@@ -35,6 +35,7 @@ _OF_PIECES = {
     ("Replace ▁", "byte fallback"): False,
     ("Metaspace ▁", "byte fallback"): False,
 }
+_TEMPLATE = re.compile(r"(?:chat_template|additional_chat_templates\.(.+))\.jinja")
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
 
 
@@ -72,6 +73,8 @@ class Vocabulary:
             is_byte = steps in _OF_PIECES and _BYTE.fullmatch(token)
             tokens[n], kinds[n] = token, TokenType.BYTE if is_byte else TokenType.NORMAL
         for token in added:
+            odd = [key for key in ("lstrip", "rstrip", "single_word") if token.get(key)]
+            require(not odd, f"The token {token['content']!r} has {odd}, which llama.cpp ignores.")
             kinds[token["id"]] = TokenType.CONTROL if token["special"] else TokenType.USER_DEFINED
         pairs = (pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"])
         merges = [(left, right) for left, right in pairs]
@@ -83,7 +86,7 @@ class Vocabulary:
             len(before) < 2 and after in ([], [special.get("eos")]),
             "This tokenizer puts other tokens around a text than llama.cpp can: bos and eos.",
         )
-        template = files.get("chat_template.jinja", b"").decode() or options.get("chat_template")
+        template = _templates(files) or options.get("chat_template")
         self = cls(steps, tokens, kinds, merges, special, (bool(before), bool(after)), template)
         require(
             steps in _OF_BYTES or self._merges_as_sentencepiece(),
@@ -117,6 +120,14 @@ class Vocabulary:
         writer.add_add_eos_token(self.around[1])
         if self.template:
             writer.add_chat_template(self.template)
+
+
+def _templates(files: Mapping[str, bytes]) -> list[dict[str, str]]:
+    return [
+        {"name": found[1] or "default", "template": content.decode()}
+        for name, content in files.items()
+        if (found := _TEMPLATE.fullmatch(name))
+    ]
 
 
 def _flat(part: dict[str, Any] | None) -> list[dict[str, Any]]:

@@ -34,7 +34,8 @@ def content_of(stored: Model) -> bytes:
     require(
         GRAPH in stored.attachments,
         "This file holds weights only, and no graph for ONNX Runtime. Compress the model again "
-        "with runtime=onnx, or export it with format=safetensors.",
+        "with runtime=onnx, or export it with format=safetensors. A file that was made with "
+        "runtime=gguf takes format=gguf.",
     )
     template = parsed(stored.attachments[GRAPH])
     try:

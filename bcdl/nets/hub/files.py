@@ -43,9 +43,18 @@ def optional(name: str, file: str) -> bytes | None:
         return None
 
 
-def _fetched(name: str, file: str) -> bytes:
-    path = Path(name, file) if Path(name).is_dir() else Path(hf_hub_download(name, file))
-    return path.read_bytes()
+def at_hand(name: str, file: str) -> bytes | None:
+    """From a folder or the cache, without the network."""
+    try:
+        return _fetched(name, file, local_files_only=True) if name else None
+    except (errors.EntryNotFoundError, errors.HFValidationError, FileNotFoundError):
+        return None
+
+
+def _fetched(name: str, file: str, local_files_only: bool = False) -> bytes:
+    if Path(name).is_dir():
+        return Path(name, file).read_bytes()
+    return Path(hf_hub_download(name, file, local_files_only=local_files_only)).read_bytes()
 
 
 def _first_line(error: object) -> str:

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import tokenizers
 import transformers
 from tokenizers import normalizers
 
 from bcdl.errors import BcdlError, require
-from bcdl.nets.hub.files import config_of, optional
+from bcdl.nets.hub.files import config_of
 from bcdl.nets.hub.folder import OPTIONS, PROMPTS
 from bcdl.nets.hub.pooling import Pooling, pooling_of, sentence_files
 from bcdl.nets.hub.stored import (
@@ -80,7 +79,6 @@ def load(name: str, embeds: bool = False, pools: bool = True) -> Pretrained:
             len(processor) > len(processor.all_special_tokens) + 1,
             f"{name} holds no tokenizer. Save one beside the model, with save_pretrained.",
         )
-        _split_as_published(name, processor)
         options = json.loads(sentences.get(OPTIONS, "{}"))
         processor.model_max_length = options.get("max_seq_length") or processor.model_max_length
         processor.model_max_length = longest_text(model, processor)
@@ -97,18 +95,6 @@ def _lower_case(tokenizer: Any) -> None:
     """sentence-transformers does it before the tokenizer, which here has to do it itself."""
     others = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
     tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *others])
-
-
-def _split_as_published(name: str, tokenizer: Any) -> None:
-    """transformers 5 gives a GPT2Tokenizer GPT-2's way to split a text, whatever its tokenizer.json
-    says. SmolLM was trained with one that sets digits apart first."""
-    if (
-        type(tokenizer).__name__ == "GPT2Tokenizer"
-        and tokenizer.is_fast
-        and (own := optional(name, "tokenizer.json"))
-    ):
-        published = tokenizers.Tokenizer.from_buffer(own)
-        tokenizer.backend_tokenizer.pre_tokenizer = published.pre_tokenizer
 
 
 def _class(config: Any, pooling: Pooling | None) -> Any:

@@ -8,12 +8,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import tokenizers
 import torch
 import transformers
 
 from bcdl.errors import require
-from bcdl.nets.hub.files import optional
-from bcdl.nets.hub.folder import DATA
+from bcdl.nets.hub.files import at_hand, optional
+from bcdl.nets.hub.folder import DATA, TEMPLATES
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
 _NO_LIMIT = 1 << 30  # tokens
@@ -25,7 +26,7 @@ def attachments_of(model: Any, processor: Any) -> dict[str, bytes]:
         isinstance(model, transformers.PreTrainedModel) and hasattr(processor, "save_pretrained"),
         "processor takes the tokenizer or processor of a model of transformers.",
     )
-    config, processor = copy.deepcopy(model.config), copy.deepcopy(processor)
+    config, processor = copy.deepcopy(model.config), _as_published(copy.deepcopy(processor))
     config.architectures = [type(model).__name__]
     if getattr(processor, "is_fast", False) and model.main_input_name == "input_ids":
         # tokenizer.json keeps the last call's settings, which then serve without transformers.
@@ -38,6 +39,8 @@ def attachments_of(model: Any, processor: Any) -> dict[str, bytes]:
         processor.save_pretrained(folder)
         paths = sorted(Path(folder).iterdir())
         files = {path.name: path.read_bytes() for path in paths if path.suffix in DATA}
+        for path in sorted(Path(folder, TEMPLATES).glob("*.jinja")):
+            files[f"{TEMPLATES}.{path.name}"] = path.read_bytes()
     if model.can_generate():  # its own save_pretrained refuses settings that many models have
         files[GENERATION] = model.generation_config.to_json_string().encode()
     return {
@@ -107,7 +110,18 @@ def processor_at(name: str, main_input: str) -> Any:
     elif main_input != "pixel_values" and not optional(name, "tokenizer_config.json"):
         auto = transformers.AutoFeatureExtractor  # as a classifier of sounds has no tokenizer
     with quietly():
-        return auto.from_pretrained(name, trust_remote_code=False)
+        return _as_published(auto.from_pretrained(name, trust_remote_code=False))
+
+
+def _as_published(processor: Any) -> Any:
+    """transformers 5 gives a GPT2Tokenizer GPT-2's way to split a text, whatever its tokenizer.json
+    says. SmolLM was trained with one that sets digits apart first."""
+    is_gpt2 = type(processor).__name__ == "GPT2Tokenizer" and processor.is_fast
+    if is_gpt2 and (own := at_hand(processor.name_or_path, "tokenizer.json")):
+        published = tokenizers.Tokenizer.from_buffer(own).pre_tokenizer
+        if isinstance(published, tokenizers.pre_tokenizers.Sequence):
+            processor.backend_tokenizer.pre_tokenizer = published
+    return processor
 
 
 @contextmanager
