@@ -104,8 +104,9 @@ def _write_matrix(writer: Writer, matrix: Array, plan: Plan) -> None:
         values -= centre
         tokens = tokens_of(values)
         writer.run(tokens)
-        if len(wide := np.flatnonzero(tokens > 2 * EXACT)):
-            writer.numbers(SPAN[tokens[wide]], np.abs(values[wide] - FIRST[tokens[wide]]))
+        for part, kinds in zip(_parts(values), _parts(tokens), strict=True):
+            if len(wide := np.flatnonzero(kinds > 2 * EXACT)):
+                writer.numbers(SPAN[kinds[wide]], np.abs(part[wide] - FIRST[kinds[wide]]))
 
 
 def _read_matrix(reader: Reader, height: int, width: int) -> Array:
@@ -137,13 +138,18 @@ def _read_classes(reader: Reader, lines: int) -> Classes:
 def _read_values(reader: Reader, count: int, centre: int) -> Array:
     values = reader.run(count, FIRST)
     if centre or _largest(values) > EXACT:
-        values = values.astype(np.int32)
-        wide = np.flatnonzero(np.abs(values) > EXACT)
-        first = values[wide]
-        values[wide] += np.sign(first) * reader.numbers(SPAN[tokens_of(first)])
+        for part in _parts(values):
+            wide = np.flatnonzero(np.abs(part) > EXACT)
+            first = part[wide]
+            part[wide] += np.sign(first) * reader.numbers(SPAN[tokens_of(first)])
         values += centre
         within("a weight", _largest(values), MAX_MAGNITUDE)
     return values
+
+
+def _parts(group: Array) -> list[Array]:
+    """Views, as a group may be most of a large table, and each step on it takes a copy."""
+    return np.split(group, range(_CACHED_WEIGHTS, len(group), _CACHED_WEIGHTS))
 
 
 def _largest(values: Array) -> int:
