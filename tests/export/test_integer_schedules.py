@@ -93,6 +93,16 @@ def test_patches_that_are_alike_share_a_row_of_the_table():
     assert len({len(layout.table.rows) for layout in layouts}) == 1
 
 
+def test_a_layer_with_no_room_for_blocks_does_not_slow_the_others():
+    b = Builder(Signature((4, 12, 12)))
+    x = b.add(ops.Activation("tanh"), b.conv(0, 12, (3, 3), **PADDED))
+    b.conv(b.relu(b.conv(x, 2, (9, 9), **PADDED)), 8, (1, 1), **PADDED)
+    program = measured(b.program())
+    firmware = Firmware(replace(program, build=Build("speed", max_ram=4500)))
+    assert [call.kind for call in firmware.layout.calls[:3]] == ["block", "lookup", "layer"]
+    assert firmware.ram <= 4500
+
+
 def test_the_other_setting_says_when_it_misses_the_files_budget(tmp_path):
     program = replace(resnet(), build=Build(max_flash=Firmware(resnet()).flash))
     assert "misses" not in Firmware(program).write(tmp_path).note

@@ -209,7 +209,9 @@ class _Lowering:
     def _paired(self, op: ops.Op, inputs: tuple[int, ...]) -> PairDraft:
         alike = len({self.program.shapes[x] for x in inputs}) == 1
         fuses = alike and not isinstance(op, ops.Multiply)
-        last = max(filter(self._is_open, inputs), default=None) if fuses else None
+        # The longest rows need most room to work in, so a shortcut runs first and frees its input.
+        rows = {x: self._draft(x).conv.weights.values[0].size for x in inputs if self._is_open(x)}
+        last = max(rows, key=lambda x: (rows[x], x), default=None) if fuses else None
         if any(x != last and self._whole(x).buffer.kind != self.kind for x in inputs):
             last = None
         a, b = (self._draft(x) if x == last else self._whole(x) for x in inputs)

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
-from itertools import product
+from itertools import compress, product
 from math import inf
 from typing import NamedTuple
 
@@ -55,10 +55,14 @@ def scheduled(steps: list[Step], build: Build) -> Layout:
             continue
         tried.append((least := max(needs(way)), way))
         if least + stack <= most and fits(layout := laid(way)):
-            if effort and cut and (sparse := patched(steps, *cut)):  # each patch decodes again
-                other = laid(_quickened(sparse, effort, streams, layout.memory.size))
-                return other if fits(other) else layout
-            return layout
+            if build.optimize == "size" or (effort and not cut):
+                return layout
+            # Each patch decodes again, and where one layer has no room for blocks, others may.
+            sparse = (cut and patched(steps, *cut)) or steps
+            size = layout.memory.size if effort else int(most) - 2 * stack
+            other = laid(_quickened(sparse, effort or _EFFORTS[2], streams, size))
+            dear = effort and sizes.flash(other) > max(build.max_flash or inf, sizes.flash(layout))
+            return other if fits(other) and not dear else layout
     for least, way in sorted(tried, key=lambda each: each[0]):
         if least + stack >= sizes.ram(best):
             break
@@ -92,7 +96,10 @@ def _quickened(steps: list[Step], effort: int, streams: Streams, size: int = 0) 
     for step in steps:
         if isinstance(step, Layer):
             patches[step.rescale].append(step)
-    options = [(layers, _options(layers, effort)) for layers in patches.values()]
+    options = [
+        (layers, _options(layers, effort, [(size or inf) - held[layer] for layer in layers]))
+        for layers in patches.values()
+    ]
     size = size or max(held[layer] + forms[-1][0].work for (layer, *_), forms in options)
     priced = [
         _priced(forms, int(size - max(map(held.__getitem__, layers))), streams)
@@ -107,14 +114,15 @@ def _quickened(steps: list[Step], effort: int, streams: Streams, size: int = 0) 
     return [chosen.get(step, step) for step in steps]
 
 
-def _options(layers: list[Layer], effort: int) -> list[list[Layer]]:
-    """The sparse form comes first."""
+def _options(layers: list[Layer], effort: int, rooms: list[float]) -> list[list[Layer]]:
+    """The forms that fit each patch's room. The sparse one comes first."""
     forms = [[replace(layer, least_sums=_SUMS * effort) for layer in layers]]
     if all(map(Stencil.suits, layers)):
         forms.append([Stencil.of(layer, effort) for layer in layers])
     elif all(map(Block.suits, layers)):
         forms += [[Block.of(x, effort, plain) for x in layers] for plain in (False, True)]
-    return forms
+    fit = [all(x.work <= room for x, room in zip(way, rooms, strict=True)) for way in forms]
+    return [forms[0] if fit[0] else layers, *compress(forms[1:], fit[1:])]
 
 
 def _priced(options: list[list[Layer]], room: int, streams: Streams) -> list[_Form]:
