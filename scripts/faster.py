@@ -113,7 +113,7 @@ def prepared(name: str, arm: str, options: Record, sources: Record) -> Iterator[
     with ExitStack() as patches:
         if name == "distilbert":
             options["calibration"] = pretrained_models.whole_sentences(sources, count or SENTENCES)
-            options["tune"] = tuning(epochs=epochs, batch_size=BATCH // 2) if epochs else None
+            options["tune"] = tuning(epochs, BATCH // 2, temperature=6) if epochs else None
         else:
             data, count = np.load(sources["data"]), count or IMAGES
             x = torch.tensor(data["x_train"]).permute(0, 3, 1, 2).float()

@@ -87,7 +87,7 @@ def test_units_that_repeat_others_go_at_no_loss(weights_only, budget, capsys):
 def test_tuning_needs_no_labels_and_wins_some_back():
     net, x = redundant()
     options = {"calibration": x, "max_compute": 0.15, "bits": 8, "allow_worse": True}
-    tuning = bcdl.Tuning(epochs=8, batch_size=32, lr=30)
+    tuning = bcdl.Tuning(epochs=8, batch_size=32)
     plain, tuned = (bcdl.compress(net, x[:1], tune=tune, **options) for tune in (None, tuning))
     assert tuned.macs == plain.macs
     misses = [F.mse_loss(each.to_torch()(x), net(x)) for each in (plain, tuned)]

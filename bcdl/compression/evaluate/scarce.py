@@ -32,13 +32,21 @@ def extra_examples(train: Source, val: Reference, criterion: Criterion) -> Sourc
         if criterion.labelled and known is not None and held_out is not None:
             classes, held = _classes(losses, known, held_out)
             wanted = _by_class(order, classes, held, _ENOUGH)
-        else:
+        elif not _has_every_class(losses, val, task.width(tuple(output.shape[1:]))):
             asked = Reference(val.model, train.subset(torch.from_numpy(order[:_MOST_ASKED])))
             classes, held = _classes(losses, _said(losses, asked), _said(losses, val))
             sizes = np.bincount(np.concatenate([classes, held]))
             places = np.flatnonzero(sizes[classes] >= FEWEST_ANSWERS)
             wanted = np.union1d(wanted, order[_by_class(places, classes, held, _ENOUGH_UNLABELLED)])
     return train.subset(torch.from_numpy(np.sort(wanted))) if len(wanted) else None
+
+
+def _has_every_class(losses: Losses, val: Reference, count: int) -> bool:
+    """If so, the model need not be run on the training examples."""
+    if losses.task.kind != "classification":
+        return False
+    (held,) = _classes(losses, _said(losses, val))
+    return bool(np.bincount(held, minlength=count).min() >= _ENOUGH_UNLABELLED)
 
 
 def _by_class(order: NDArray[np.intp], classes: Classes, held: Classes, enough: int) -> Classes:
@@ -54,9 +62,9 @@ def _said(losses: Losses, model: Reference) -> Tensor:
     return torch.cat([losses.answers(model(each)[0]) for each in model.examples.in_order()])
 
 
-def _classes(losses: Losses, train: Tensor, val: Tensor) -> list[Classes]:
-    """One for each example of the two. Of several labels, it is the rarest yes or no."""
-    rows = torch.cat([each.reshape(len(each), -1).float().cpu() for each in (train, val)]).numpy()
+def _classes(losses: Losses, *splits: Tensor) -> list[Classes]:
+    """One for each example of each split. Of several labels, it is the rarest yes or no."""
+    rows = torch.cat([each.reshape(len(each), -1).float().cpu() for each in splits]).numpy()
     if rows.shape[1] == 1:
         classes = (rows[:, 0] + 0.5).clip(0).astype(np.int64)
     elif losses.task.has_classes:
@@ -65,4 +73,4 @@ def _classes(losses: Losses, train: Tensor, val: Tensor) -> list[Classes]:
         yes = rows >= 0.5
         rarest = np.where(yes, yes.sum(0), (~yes).sum(0)).argmin(1)
         classes = 2 * rarest + yes[np.arange(len(yes)), rarest]
-    return np.split(classes, [len(train)])
+    return np.split(classes, np.cumsum([*map(len, splits)])[:-1])

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from statistics import median
 
 import numpy as np
 import torch
@@ -19,7 +20,8 @@ from bcdl.graph.weights import Weights
 
 # Values are in units of this share of their layer's root mean square, so that one rate suits all.
 _UNIT = 1e-3
-_RATE, _NORMALISED_RATE = 2.0, 25.0  # the latter with BatchNorm put back, where a graph had it
+_RATE = 300.0  # over the usual number of a layer's inputs, as Adam moves all of them at once
+_NORMALISED_RATE = 25.0  # with BatchNorm put back, where a graph had it
 _WARM_UP = 20  # updates of each round, in which Adam learns the gradients' sizes
 
 
@@ -46,7 +48,8 @@ class Recovering(FineTuning):
         layers = {key: _Layer(small.weights[key]).to(self.train.device) for key in keys}
         parameters = [each for layer in layers.values() for each in layer.parameters()]
         normalises = isinstance(small, GraphNetwork) and can_normalise(small, self.plan)
-        peak = self.options.lr or (_NORMALISED_RATE if normalises else _RATE)
+        inputs = median(small.weights[key].values[0].size for key in keys)
+        peak = self.options.lr or (_NORMALISED_RATE if normalises else _RATE / inputs)
         groups = [{"params": [each for each in parameters if each.numel()], "peak": peak}]
 
         def tensors() -> dict[Key, tuple[Tensor, Tensor]]:

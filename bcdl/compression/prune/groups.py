@@ -94,7 +94,7 @@ class _Groups:
         losses = {family: loss for family, (_, loss) in ranks.items()}
         if self.job.tunes and self.proof is None:
             # A graph's training wins back more where few weights did much work, as early ones do.
-            losses = {key: loss / self.work.uses(key) ** 0.5 for key, loss in losses.items()}
+            losses = {key: loss / self.work.uses(key) for key, loss in losses.items()}
         gone = allocate(self.work, losses, share * whole)
         removal = {family: ranks[family][0][:count] for family, count in gone.items()}
         return self.masked(surgery.refitted(self.masked(network, removal)), removal), removal
