@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from command_line import read, slow, succeed
 from programs import listed
+from torch import nn
 
 import bcdl
 from bcdl.capture.state import tensors_of
@@ -36,7 +37,9 @@ def test_a_stored_file_gives_the_same(file):
         expected = {key.split("/")[-1]: held[key] for key in held if key.startswith(f"{name}/")}
     model = bcdl.load(FIXTURES / file)
     if model.weights_only:
-        found = {key: t.numpy() for entry, t in tensors_of(model.state) for key in entry.names}
+        found = {
+            key: t.double().numpy() for entry, t in tensors_of(model.state) for key in entry.names
+        }
     else:
         inputs = [expected.pop(key) for key in sorted(expected) if key.startswith("input")]
         found = dict(zip(sorted(expected), listed(model.predict(*inputs)), strict=True))
@@ -111,3 +114,25 @@ def test_a_net_is_rebuilt_as_the_release_that_trained_it_built_it(tmp_path, monk
     succeed("train", *net, f"init={FIXTURES / 'v1' / 'run'}", "out=new")
     succeed("eval", "run=new")
     assert len(watched) == 2  # the new run and its evaluation, and not the run of version 1
+
+
+def test_a_stored_narrow_file_loads_into_its_stock_model():
+    stock = nn.Sequential(nn.Linear(8, 512), nn.ReLU(), nn.Linear(512, 3))
+    assert bcdl.load(FIXTURES / "v3" / "narrowed.bcdl").load_into(stock)[0].out_features == 256
+
+
+def test_a_stored_file_runs_in_onnx_runtime():
+    inputs = dict(np.load(FIXTURES / "v3" / "onnx.npz"))
+    expected = inputs.pop("output")
+    (found,) = bcdl.load(FIXTURES / "v3" / "onnx.bcdl").to_onnxruntime().run(None, inputs)
+    np.testing.assert_allclose(found, expected, atol=0.02)  # CPUs round activations differently
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "made"), [("gguf", "model.gguf"), ("transformers", "config.json")]
+)
+def test_a_stored_language_model_is_exported(kind, made, tmp_path):
+    file = FIXTURES / "v3" / "gguf.bcdl"
+    succeed("export", f"file={file}", f"format={kind}", f"out={tmp_path / 'out'}")
+    assert (tmp_path / "out" / made).stat().st_size
