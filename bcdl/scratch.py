@@ -1,5 +1,7 @@
 """Arrays that wait on disk, so that memory need not grow with a model's depth."""
 
+import ctypes
+import sys
 import tempfile
 import weakref
 from collections import defaultdict
@@ -10,6 +12,10 @@ from numpy.typing import NDArray
 
 from bcdl.errors import BcdlError
 
+# glibc keeps freed memory wherever a small object lies beyond it, which adds up block by block.
+_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+_TRIM_AFTER_BYTES = 1 << 25
+
 
 class Scratch:
     """One temporary file. It has no name, so even a kill leaves nothing behind."""
@@ -17,7 +23,7 @@ class Scratch:
     def __init__(self) -> None:
         self.file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self.file.close)
-        self._end = 0
+        self._end = self._untrimmed = 0
         self._free: dict[int, list[int]] = defaultdict(list)  # starts, by the length of the room
 
     def put(self, array: NDArray[Any]) -> "Stowed":
@@ -39,6 +45,10 @@ class Scratch:
                 "weights and activations wait there. Set TMPDIR to a disk with more room, or "
                 "give fewer inputs."
             ) from error
+        self._untrimmed += array.nbytes
+        if _TRIM and self._untrimmed > _TRIM_AFTER_BYTES:
+            self._untrimmed = 0
+            _TRIM(0)
         return stowed
 
 
