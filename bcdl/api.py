@@ -24,7 +24,8 @@ from bcdl.data.examples import Augment, Source
 from bcdl.data.given import as_inputs, spooled
 from bcdl.data.hugging_face import with_labels_applied
 from bcdl.errors import BcdlError, require, suggest
-from bcdl.graph.program import Optimize, Signature
+from bcdl.graph.build import Optimize
+from bcdl.graph.program import Signature
 from bcdl.methods.convert import freeze, unwrap
 from bcdl.model import CompressedModel
 from bcdl.nets.hub import require_transformers

@@ -18,8 +18,9 @@ from bcdl.export.gguf.blocks import is_on_grid
 from bcdl.export.ort import require_onnx
 from bcdl.foreign import other_kind
 from bcdl.graph import interpreter
+from bcdl.graph.build import Optimize
 from bcdl.graph.limits import MAX_FILE_BYTES
-from bcdl.graph.program import Optimize, Program
+from bcdl.graph.program import Program
 from bcdl.graph.weights import Array
 from bcdl.nets.hub import require_transformers
 from bcdl.storage import write_atomically

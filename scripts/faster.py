@@ -69,7 +69,7 @@ class ByMagnitude(Surgery):
 
 def evenly(work: Work, _: Any, most: float) -> dict[Family, int]:
     def gone(share: float) -> dict[Family, int]:
-        return {f: min(cuts(f), key=lambda n: abs(n - share * len(f))) for f in work.families}
+        return {f: min(cuts(f, 2), key=lambda n: abs(n - share * len(f))) for f in work.families}
 
     return next(each for each in map(gone, np.linspace(0, 1, 1001)) if work.left(each) <= most)
 

@@ -14,8 +14,9 @@ from bcdl.codec.coder import Coder
 from bcdl.codec.text import Names
 from bcdl.errors import require
 from bcdl.graph import limits
+from bcdl.graph.build import Build
 from bcdl.graph.ops import LogMel
-from bcdl.graph.program import Build, Column, Cutting, Extent, Program, Range, Signature, Usual
+from bcdl.graph.program import Column, Cutting, Extent, Program, Range, Signature, Usual
 from bcdl.graph.steps import MAX_CODE, code_of, step_of
 from bcdl.tasks import Kind
 from bcdl.tasks.task import Task

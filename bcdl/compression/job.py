@@ -35,8 +35,9 @@ from bcdl.data.examples import Source
 from bcdl.data.usual import measure_usual
 from bcdl.errors import BcdlError, require
 from bcdl.export.ort import require_onnx
+from bcdl.graph.build import Build
 from bcdl.graph.limits import MAX_MAGNITUDE
-from bcdl.graph.program import Build, Signature
+from bcdl.graph.program import Signature
 from bcdl.groups.narrowing import remembered
 from bcdl.methods.convert import freeze, frozen_copy
 

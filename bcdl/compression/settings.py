@@ -7,7 +7,7 @@ from typing import Literal, get_args
 
 from bcdl.codec import LARGEST_TILE
 from bcdl.errors import require, suggest
-from bcdl.graph.program import Build, Optimize, check_optimize
+from bcdl.graph.build import Build, Optimize, check_optimize
 from bcdl.training.recipe import Precision
 
 Runtime = Literal["onnx", "gguf"]

@@ -5,18 +5,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
-from typing import Literal, NamedTuple, TypeVar, get_args
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from bcdl.errors import require
 from bcdl.graph import ops
+from bcdl.graph.build import Build, Optimize, check_optimize
 from bcdl.graph.ops import Layer, Op, Shape, canonical
 from bcdl.graph.weights import Array, Weights
 from bcdl.tasks.task import Task
 
 Layout = Literal["plain", "grey", "channels_last"]
-Optimize = Literal["size", "speed"]
 Value = TypeVar("Value")
 
 # By default pixels reach a net as x * PIXEL_SCALE + PIXEL_SHIFT, which maps 0..255 to -1..1.
@@ -51,20 +51,6 @@ class Extent(NamedTuple):
 
     centre: float
     reach: float
-
-
-class Build(NamedTuple):
-    """What the schedule of its integer C is chosen by. A limit of 0 is none."""
-
-    optimize: Optimize = "size"
-    max_flash: int = 0
-    max_ram: int = 0
-
-
-def check_optimize(optimize: object) -> None:
-    require(
-        optimize in (None, *get_args(Optimize)), f"optimize is size or speed, not {optimize!r}."
-    )
 
 
 class Cutting(NamedTuple):

@@ -116,5 +116,6 @@ def is_same(ours: Tensor, theirs: Tensor) -> bool:
     """A masked logit is infinite, or the lowest float."""
     if ours.shape != theirs.shape:
         return False
+    ours, theirs = ours.cpu(), theirs.cpu()  # not every device has float64
     miss = (ours - theirs).where(ours != theirs, 0).double().norm()
     return bool(miss <= _ROUND_OFF * theirs.where(theirs.abs() < 1e30, 0).double().norm())

@@ -60,7 +60,7 @@ def test_doubles_columns_and_inference_mode_give_the_same_file(x):
         (lambda x, y: (x, y + 0.5), "cannot be compared with targets of shape"),
         (lambda x, y: (x, y[1:]), "600 inputs beside 599 targets"),
         (lambda x, y: (x[:, 1:], y), r"shape \(5,\), but example_input has \(6,\)"),
-        (lambda x, y: x, "as calibration"),
+        (lambda x, y: x, "go in calibration"),
         (lambda x, y: (x / 0, y), "NaN or infinity"),
     ],
 )

@@ -124,12 +124,12 @@ def test_each_kind_of_file_names_the_other():
         bcdl.compress(Text(), texts(2, 5))
 
 
-def test_a_converted_model_loads_into_the_plain_class_with_its_zeros():
+def test_a_converted_model_loads_into_the_plain_class_without_its_dead_units():
     net, x = nn.Sequential(nn.Linear(6, 8), nn.Softshrink(), nn.Linear(8, 3)), torch.randn(5, 6)
     model = bcdl.convert(net)
     nn.init.constant_(model[2].scale_log_var[:, :5], 5)
     loaded = bcdl.compress(model, x, weights_only=True, bits=16).load_into(net)
-    assert not loaded[2].weight[:, :5].any()
+    assert loaded[2].weight.shape == (3, 3)
     torch.testing.assert_close(loaded(x), bcdl.freeze(model)(x), atol=1e-3, rtol=0)
 
 

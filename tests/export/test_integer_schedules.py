@@ -17,7 +17,8 @@ from bcdl.export.integer.patches import Move, chains, patched
 from bcdl.export.integer.stencil import Stencil
 from bcdl.export.integer.stream import Streams
 from bcdl.graph import ops
-from bcdl.graph.program import Build, Signature
+from bcdl.graph.build import Build
+from bcdl.graph.program import Signature
 
 PADDED = {"padding": ((1, 1), (1, 1)), "weights": {"largest": 7, "density": 1}}
 MAP = 16 * 24 * 24  # bytes

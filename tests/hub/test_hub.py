@@ -199,7 +199,7 @@ def test_mistakes_are_named():
 def test_a_wrong_name_is_told_from_a_missing_network(monkeypatch):
     assert "Check its spelling" in refuse(*command(*TEXT, name="no/such/folder"))
 
-    def offline(name, file):
+    def offline(name, file, **_):
         raise errors.LocalEntryNotFoundError("offline")
 
     monkeypatch.setattr(files, "hf_hub_download", offline)

@@ -18,7 +18,7 @@ from bcdl.compression.network.module import ModuleNetwork
 from bcdl.compression.prune.allocation import Work, allocate
 from bcdl.compression.prune.surgery import Surgery
 from bcdl.errors import BcdlError, require
-from bcdl.graph.program import Build
+from bcdl.graph.build import Build
 from bcdl.groups.families import Axis, Family, Removal, stored_tensors
 from bcdl.groups.proof import Proof, is_same
 from bcdl.progress import progress

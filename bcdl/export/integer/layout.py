@@ -16,7 +16,7 @@ from bcdl.export.integer.patches import Move
 from bcdl.export.integer.steps import Step
 from bcdl.export.integer.stream import Streams
 from bcdl.export.memory import Buffer
-from bcdl.graph.program import Optimize
+from bcdl.graph.build import Optimize
 from bcdl.graph.weights import Array
 
 _SHORT_INDEX = 1 << 13  # cells up to which an int of 16 bits holds every place, with room for sums

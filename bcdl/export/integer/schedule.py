@@ -19,7 +19,7 @@ from bcdl.export.integer.patches import chains, patched
 from bcdl.export.integer.stencil import Stencil
 from bcdl.export.integer.steps import Step
 from bcdl.export.integer.stream import Streams
-from bcdl.graph.program import Build
+from bcdl.graph.build import Build
 
 _EFFORTS = 16, 8, 4, 2  # rows in a block. With fewer, gathering takes longer than multiplying
 _PATCHES = 2, 3, 4, 6, 8, 16
