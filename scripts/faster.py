@@ -209,7 +209,8 @@ def draw(folder: Path, path: Path) -> None:
                         )
             axes.set(title=MODELS[name][0], xlabel="Latency (ms)", ylabel=MODELS[name][1])
             axes.set_xlim(0, 1.1 * dense["ms"])
-            axes.legend()
+        marks = {str(line.get_label()): line for axes in panels for line in axes.lines}
+        figure.legend(marks.values(), marks, loc="outside lower center", ncols=3)
         figure.savefig(path)
 
 
