@@ -30,7 +30,8 @@ class BayesCompressionLayer(ScaleMixture):
     @classmethod
     def scale_kl(cls, layers: Sequence[Self]) -> Tensor:
         moments = (map(layer.leading, (layer.scale, layer.scale_log_var)) for layer in layers)
-        return kl_log_uniform(*chain(*moments))
+        # A layer may only follow, and torch 2.9 gives an empty gradient one axis.
+        return kl_log_uniform(*(x if x.numel() else x.flatten() for x in chain(*moments)))
 
     def constrain(self) -> None:
         super().constrain()

@@ -168,7 +168,7 @@ def test_a_layer_too_wide_for_its_whole_curvature_gets_error_feedback(grid):
 
 def test_a_tokenizer_from_a_folder_keeps_its_splitting_and_named_templates(tmp_path):
     tokenizer().save_pretrained(tmp_path)
-    loaded = hf.GPT2Tokenizer.from_pretrained(tmp_path, unk_token="<s>")
+    loaded = hf.GPT2TokenizerFast.from_pretrained(tmp_path, unk_token="<s>")
     loaded.chat_template = {"default": TEMPLATE, "tool_use": "tools"}
     small = compressed(model_of(), loaded)
     fields = gguf.GGUFReader(exported(small, tmp_path)).fields

@@ -238,6 +238,13 @@ class Residual(nn.Module):
         return self.head(x + self.inner(x))
 
 
+@pytest.mark.parametrize("method", ["bayes_compression", "bayes_horseshoe"])
+def test_a_layer_whose_scales_all_follow_trains(method):
+    x = torch.randn(16, 4)
+    train(model := bcdl.convert(Residual(), method, example_input=x), x, 2)
+    assert all(layer.kl().isfinite() for layer in noisy_layers(model).values())
+
+
 def test_all_readers_of_a_channel_share_its_scale_unless_they_were_trained_apart():
     net, x = Residual(), torch.randn(16, 4)
     shared, apart = (bcdl.convert(net, example_input=x, group=g) for g in ("auto", "inputs"))

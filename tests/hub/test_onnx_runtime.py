@@ -222,6 +222,7 @@ def test_four_bits_take_the_runtimes_own_form(tmp_path):
 
 @pytest.mark.slow
 def test_a_tied_language_model_in_bfloat16_by_one_command(tmp_path, monkeypatch):
+    pytest.importorskip("transformers", "5")
     monkeypatch.chdir(tmp_path)
     tiny.saved(Path("model"), tiny.llama().bfloat16())
     Path("text.txt").write_text(" ".join(tiny.lines()))

@@ -90,9 +90,7 @@ def test_the_quick_exponential_is_close_for_any_log_variance():
 def test_onednn_products_give_the_plain_values_and_gradients(stride, drawn, monkeypatch):
     monkeypatch.setattr("bcdl.methods.products._ONEDNN", True)
     monkeypatch.setattr("bcdl.methods.products._ONEDNN_MULTIPLY_ADDS", 1)
-    monkeypatch.setattr(
-        "bcdl.methods.products.F", None
-    )  # no product may take the default path
+    monkeypatch.setattr("bcdl.methods.products.F", None)  # no product may take the default path
     plain, x = nn.Linear(19, 7), torch.randn(5, 19 * stride)[:, ::stride]
     moments = (plain.weight, torch.rand_like(plain.weight), plain.bias, torch.rand_like(plain.bias))
     inputs = [tensor.requires_grad_() for tensor in (x, *moments)]

@@ -29,12 +29,12 @@ def traced(module: nn.Module, example: Inputs, name: str) -> ModelProto:
     free = [dict.fromkeys(range(x.dim() if x.dim() < 4 else 1), auto) for x in tensors]
     try:
         with _quietly(), torch.no_grad():
-            outputs = [key or name for key in flat.outputs(*tensors)]
+            outputs = [key or name for key in flat.outputs(tensors)]
             program = torch.onnx.export(
                 flat,
-                tuple(tensors),
+                (tensors,),  # torch 2.9 misnames the guards of *args
                 dynamo=True,
-                dynamic_shapes=(tuple(free),),
+                dynamic_shapes=(free,),
                 opset_version=OPSET,
                 optimize=False,
                 verbose=False,
@@ -78,7 +78,7 @@ class _Flat(nn.Module):
         self.module = module
         self.filled = lambda tensors: map_tensors(lambda _: next(tensors), example)
 
-    def outputs(self, *tensors: Tensor) -> dict[str, Tensor]:
+    def outputs(self, tensors: list[Tensor]) -> dict[str, Tensor]:
         """The floats, by their keys. Without keys the first has no name, and the rest a number."""
         given = call(self.module, self.filled(iter(tensors)))
         if isinstance(given, Mapping):  # some hand back their dict of inputs, with more in it
@@ -88,8 +88,8 @@ class _Flat(nn.Module):
         floats = (x for x in tensors_in(given) if x.is_floating_point())
         return {f"output_{n}" if n > 1 else "": x for n, x in enumerate(floats, 1)}
 
-    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(self.outputs(*tensors).values())
+    def forward(self, tensors: list[Tensor]) -> tuple[Tensor, ...]:
+        return tuple(self.outputs(tensors).values())
 
 
 def _named(values: Mapping[str, Any]) -> dict[str, Tensor]:

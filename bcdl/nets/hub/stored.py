@@ -98,7 +98,8 @@ def built(attachments: Mapping[str, bytes], dtype: torch.dtype) -> Any:
     finally:
         torch.set_default_dtype(usual)
     if GENERATION in attachments:
-        settings = json.loads(attachments[GENERATION])
+        # Or else transformers 4 looks for changes since it made them from the config.
+        settings = json.loads(attachments[GENERATION]) | {"_from_model_config": False}
         model.generation_config = transformers.GenerationConfig.from_dict(settings)
     return model
 
