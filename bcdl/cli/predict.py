@@ -9,6 +9,7 @@ from bcdl.data.inputs import read_inputs
 from bcdl.data.usual import suspicion
 from bcdl.errors import printable, require
 from bcdl.graph import interpreter
+from bcdl.graph.interpreter import each_output
 from bcdl.graph.program import Program
 from bcdl.graph.weights import Array
 from bcdl.runs.config.schema import Config
@@ -36,7 +37,7 @@ def main(config: Config) -> None:
             _warn(warning)
             warned = True
         outputs = interpreter.predict(program, batch)
-        first, *others = outputs if isinstance(outputs, tuple) else [outputs]
+        first, *others = each_output(outputs)
         for name, answer, *more in zip(names, _answers(task, first), *others, strict=True):
             values = (_value(value) for output in more for value in np.ravel(output))
             print(*map(printable, [name, *answer]), *values, sep="\t")

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field, replace
 from math import prod
 from typing import NamedTuple
 
-from bcdl.graph.weights import Weights
+import numpy as np
+
+from bcdl.graph.weights import Array, Weights
 from bcdl.tasks.task import Task
 
 # torch's names, with the bytes of one number. The file stores a position in this list: append only.
@@ -63,3 +65,12 @@ class State:
     def with_weights(self, weights: Mapping[str, Weights]) -> "State":
         changed = {key: self.layers[key]._replace(weights=new) for key, new in weights.items()}
         return replace(self, layers=self.layers | changed)
+
+
+def array_of(entry: Entry, content: bytes) -> Array:
+    """A tensor that is kept exactly, without torch. Floats become float32."""
+    if entry.dtype == "bfloat16":
+        values = (np.frombuffer(content, "<u2").astype(np.uint32) << 16).view(np.float32)
+    else:
+        values = np.frombuffer(content, entry.dtype, prod(entry.shape))
+    return values.reshape(entry.shape).astype("f4" if values.dtype.kind == "f" else values.dtype)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from bcdl.errors import WorseError
-from bcdl.graph.interpreter import predict
+from bcdl.graph.interpreter import each_output, predict
 from bcdl.graph.program import Program
 from bcdl.graph.ranges import entry_lines
 from bcdl.graph.weights import Array
@@ -21,7 +21,7 @@ def checked(program: Program, what: str, run: Runtime, allow_worse: bool) -> str
     inputs = _probes(program, int(np.clip(_MACS // (program.macs or 1), 1, _PROBES)))
     with np.errstate(all="ignore"):
         expected = predict(program, *inputs)
-    expected = expected if isinstance(expected, tuple) else [expected]
+    expected = each_output(expected)
     data = f"{len(inputs[0])} random input{'s' * (len(inputs[0]) > 1)}"
     check = compare(program.task, expected, run(inputs), what=what, data=data, exact=True)
     if check.verdict != "worse":

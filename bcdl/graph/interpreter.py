@@ -34,3 +34,8 @@ def predict(
         for output, piece in zip(outputs, pieces, strict=True):
             output[rows] = piece.reshape(output[rows].shape)
     return outputs if len(outputs) > 1 else outputs[0]
+
+
+def each_output(outputs: Any) -> list[Array]:
+    """Of what `predict` gives."""
+    return list(outputs) if isinstance(outputs, tuple) else [outputs]

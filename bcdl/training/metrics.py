@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from bcdl.capture.calls import as_array, first_output
 from bcdl.data.examples import Source
 from bcdl.graph import interpreter
+from bcdl.graph.interpreter import each_output
 from bcdl.graph.weights import Array
 from bcdl.methods.convert import noisy_layers
 from bcdl.model import CompressedModel
@@ -50,7 +51,7 @@ class Predictor:
 
         def predict(x: Tensor) -> Array:
             outputs = interpreter.predict(compressed.program, as_array(x))
-            return outputs[0] if isinstance(outputs, tuple) else outputs
+            return each_output(outputs)[0]
 
         return cls(task, predict, takes_stored=True)
 

@@ -15,7 +15,7 @@ from bcdl.compression.network.graph import GraphNetwork
 from bcdl.compression.quantize.nearest import Quantizer, rounded
 from bcdl.export.integer import Firmware
 from bcdl.graph import ops
-from bcdl.graph.interpreter import predict
+from bcdl.graph.interpreter import each_output, predict
 from bcdl.graph.program import Program
 from bcdl.graph.ranges import with_ranges
 from bcdl.graph.weights import Array, Weights
@@ -74,8 +74,7 @@ def narrowed(
 
 
 def _outputs(program: Program, examples: Array) -> Array:
-    outputs = predict(program, examples)
-    return np.concatenate([*map(np.ravel, outputs if isinstance(outputs, tuple) else [outputs])])
+    return np.concatenate([*map(np.ravel, each_output(predict(program, examples)))])
 
 
 def _channels(program: Program, values: list[int]) -> Iterator[tuple[Rows, int]]:

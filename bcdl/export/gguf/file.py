@@ -8,7 +8,7 @@ from typing import NamedTuple
 import gguf
 import numpy as np
 
-from bcdl.codec.state import Entry, State
+from bcdl.codec.state import Entry, State, array_of
 from bcdl.errors import BcdlError, require
 from bcdl.export.footprint import Footprint
 from bcdl.export.gguf.architecture import Architecture
@@ -64,7 +64,7 @@ def write(state: State, folder: Path) -> Footprint:
         description.writer(path),
     )
     layers = {names[layer.weight]: layer.weights for layer in state.layers.values()}
-    vectors = {names[entry]: _floats(entry, content) for entry, content in state.exact.items()}
+    vectors = {names[x]: array_of(x, held).astype(np.float32) for x, held in state.exact.items()}
     vectors |= {names[x.bias]: x.weights.bias for x in state.layers.values() if x.bias}
     tensors: dict[str, Weights | Array] = layers | vectors | architecture.constants()
 
@@ -102,12 +102,6 @@ def write(state: State, folder: Path) -> Footprint:
         check=f"Read back, each of its {len(read):,} tensors has the very numbers that the file "
         "gives. Chat with it by giving its path to llama-cli -m.",
     )
-
-
-def _floats(entry: Entry, content: bytes) -> Array:
-    if entry.dtype == "bfloat16":  # the high half of a float32
-        return (np.frombuffer(content, "<u2").astype("<u4") << 16).view("<f4").reshape(entry.shape)
-    return np.frombuffer(content, entry.dtype).astype(np.float32).reshape(entry.shape)
 
 
 def _checksum(numbers: Array) -> int:

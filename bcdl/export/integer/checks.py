@@ -10,7 +10,7 @@ from bcdl.export.integer import Firmware
 from bcdl.export.integer.cells import BYTE
 from bcdl.export.integer.lowering import require_one_input
 from bcdl.export.integer.plan import Plan
-from bcdl.graph.interpreter import predict
+from bcdl.graph.interpreter import each_output, predict
 from bcdl.graph.program import Program
 from bcdl.graph.ranges import with_ranges
 from bcdl.graph.weights import Array
@@ -54,7 +54,6 @@ def checked_firmware(
 
 
 def _check(twin: Plan, x: Array, what: str, data: str) -> Check:
-    sides = predict(twin.program, x), twin.predict(x)
-    expected, found = (y if isinstance(y, tuple) else [y] for y in sides)
+    expected, found = each_output(predict(twin.program, x)), each_output(twin.predict(x))
     check = compare(twin.program.task, expected, found, what=what, data=data)
     return check if check.file_error else replace(check, worst=None)

@@ -1,16 +1,14 @@
 """From what a file holds to its ONNX model, its session and its export."""
 
 import json
-from math import prod
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from onnx import helper
 from onnxruntime import InferenceSession
 
 from bcdl.codec.file import Model
-from bcdl.codec.state import GRAPH, Entry, State
+from bcdl.codec.state import GRAPH, State, array_of
 from bcdl.errors import BcdlError, FormatError, require
 from bcdl.export import onnx
 from bcdl.export.footprint import Footprint, write_files
@@ -87,15 +85,6 @@ def _held(state: State) -> Held:
         layers |= {HELD + name: Layer(weights, transposed) for name in weight.names}
         exact |= {HELD + name: weights.bias for name in (bias.names if bias else ())}
     for entry, content in state.exact.items():
-        exact |= dict.fromkeys((HELD + name for name in entry.names), _array(entry, content))
+        exact |= dict.fromkeys((HELD + name for name in entry.names), array_of(entry, content))
     ranges = {name: Range(*ends) for name, ends in options["ranges"].items()}
     return Held(layers, exact, ranges, options["bits"])
-
-
-def _array(entry: Entry, content: bytes) -> Array:
-    """Floats become float32, in which the graph was traced."""
-    if entry.dtype == "bfloat16":
-        values = (np.frombuffer(content, "<u2").astype(np.uint32) << 16).view(np.float32)
-    else:
-        values = np.frombuffer(content, entry.dtype, prod(entry.shape))
-    return values.reshape(entry.shape).astype("f4" if values.dtype.kind == "f" else values.dtype)

@@ -8,6 +8,7 @@ from bcdl.capture.calls import as_array
 from bcdl.errors import BcdlError
 from bcdl.export.integer import Firmware
 from bcdl.export.integer.checks import checked_firmware
+from bcdl.graph.interpreter import each_output
 from bcdl.graph.ranges import SAMPLE
 from bcdl.graph.weights import Array
 from bcdl.model import CompressedModel
@@ -40,8 +41,7 @@ def measured(model: CompressedModel, config: Config) -> tuple[Firmware, dict[str
     its_task = replace(task, probabilities=task.probabilities and not twin.left_off)
 
     def first_output(x: Tensor) -> Array:
-        outputs = twin.predict(as_array(x))
-        return outputs[0] if isinstance(outputs, tuple) else outputs
+        return each_output(twin.predict(as_array(x)))[0]
 
     predictors = {
         ".bcdl file": Predictor.of_file(model, task),
